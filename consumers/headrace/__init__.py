@@ -1,0 +1,1 @@
+"""Durable workflows on Apache Kafka and MongoDB."""

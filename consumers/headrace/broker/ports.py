@@ -1,0 +1,69 @@
+"""What workers and clients need of Kafka. The test kit implements it in memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from headrace.model.records import Outgoing, Position, Record, SendFailure
+
+
+class Source(Protocol):
+    """One lane's membership of its consumer group. Call it from the event loop that subscribed."""
+
+    @property
+    def partitions(self) -> frozenset[int]:
+        """The partitions assigned now."""
+
+    @property
+    def partition_count(self) -> int:
+        """How many partitions the topic has; 0 until that is known."""
+
+    @property
+    def joined(self) -> bool:
+        """Whether it is a member of its group, even with no partition."""
+
+    @property
+    def alive(self) -> bool:
+        """False if polling has died or stalled. An outage of Kafka is neither."""
+
+    async def read(self, limit: int) -> list[Record]:
+        """Wait for a record, then return those already fetched, in order within each partition."""
+
+    def owns(self, record: Record) -> bool:
+        """False once the partition has been revoked since the record was read."""
+
+    def done(self, records: Sequence[Record]) -> None:
+        """Let these offsets be committed. Records are given in the order that they were read."""
+
+    async def close(self) -> None:
+        """Commit what is done and leave the group. It returns within seconds, even in an outage."""
+
+
+class Broker(Protocol):
+    async def ensure_topics(self) -> None:
+        """Create missing topics, waiting out an outage. Raises ConfigError if Kafka denies it."""
+
+    def subscribe(
+        self,
+        lane: str,
+        *,
+        on_assignment: Callable[[], None],
+        on_loss: Callable[[int, int], None],
+        first_offsets: Mapping[int, int] | None = None,
+    ) -> Source:
+        """Join the lane's group.
+
+        A partition with no commit starts at `first_offsets`, else at its beginning. Both callbacks run on
+        the event loop: `on_assignment` after any change, and `on_loss(partition, count)` when unread
+        records were deleted.
+        """
+
+    async def send(self, records: Sequence[Outgoing], *, timeout_seconds: float = 30) -> list[Position | SendFailure]:
+        """Send in order, and wait until every in-sync replica has each record or it has failed."""
+
+    async def unread(self, lane: str) -> dict[int, range]:
+        """Per partition, the offsets that still exist and that the group has not committed.
+
+        Raises Unavailable in an outage. A topic that does not exist has no partitions.
+        """
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Starting, watching and operating runs from outside a worker."""

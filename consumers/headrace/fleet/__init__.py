@@ -1,0 +1,1 @@
+"""The worker: it commits what the engine decides, and only then acts."""

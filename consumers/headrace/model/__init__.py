@@ -1,0 +1,1 @@
+"""Plain data: messages, runs, journal entries, topics, settings and errors."""

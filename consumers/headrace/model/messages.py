@@ -1,0 +1,225 @@
+"""The wire format: what producers in any language write, and how records are read."""
+
+import hashlib
+from datetime import datetime
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from headrace.model import records
+from headrace.model.errors import BadInput, Code
+from headrace.model.payloads import NULL, check_limits, check_name
+from headrace.model.records import Record
+
+FORMAT = 1
+DEFAULT_WORKSPACE = "default"
+MAX_CAUSE_DEPTH = 10
+
+RowEvent = Literal["created", "updated", "deleted"]
+Cause = Annotated[tuple[str, ...], Meta(max_length=100, description="The workflows that led to this, oldest first")]
+_NULL = Raw(NULL)
+
+
+class Envelope(Struct, kw_only=True, omit_defaults=True):
+    v: int = FORMAT
+    workspace: str = DEFAULT_WORKSPACE
+
+
+class Start(Envelope, tag="start", kw_only=True):
+    """Start a run. One run exists per workspace and run id, however often this is sent."""
+
+    workflow: str
+    run_id: str | None = None
+    input: Raw = _NULL
+    at: Annotated[datetime, Meta(tz=True, description="Start no earlier than this")] | None = None
+    deadline: Annotated[float, Meta(gt=0, description="Seconds until the run is stopped")] | None = None
+    cause: Cause = ()
+
+
+class Named(Envelope, kw_only=True):
+    run_id: str
+    name: str
+    payload: Raw = _NULL
+    id: str | None = None
+
+
+class Signal(Named, tag="signal"):
+    """Mail for a run, delivered once per id. It may precede the run."""
+
+
+class Update(Named, tag="update"):
+    """Mail for an entity, whose answer is stored under the id."""
+
+
+class Query(Named, tag="query"):
+    """A question about an entity's saved state, whose answer is stored under the id."""
+
+
+class Cancel(Envelope, tag="cancel", kw_only=True):
+    """Cancel a run. `force` skips its clean-up."""
+
+    run_id: str
+    force: bool = False
+    id: str | None = None
+
+
+class Resume(Envelope, tag="resume", kw_only=True):
+    """Sent by workers alone: continue a stored run, unless its epoch has moved on."""
+
+    run_id: str
+    epoch: Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+class Row(Struct, kw_only=True, omit_defaults=True):
+    """One changed row."""
+
+    row_id: str
+    event: RowEvent
+    row: Raw = _NULL
+    before: Raw = _NULL
+
+
+class RowMessage(Envelope, kw_only=True):
+    """One row change (`row_id`, `event`, `row`, `before`), or many in `rows`."""
+
+    worksheet: str
+    id: str | None = None
+    cause: Cause = ()
+    row_id: str | None = None
+    event: RowEvent | None = None
+    row: Raw = _NULL
+    before: Raw = _NULL
+    # Left undecoded, so that one bad row does not cost the others.
+    rows: list[Raw] | None = None
+
+
+class _Kind(Struct):
+    v: int = FORMAT
+    type: str = "start"
+
+
+Message = Start | Signal | Update | Query | Cancel | Resume
+_Decoded = TypeVar("_Decoded")
+_kind = msgspec.json.Decoder(_Kind)
+_rows = msgspec.json.Decoder(RowMessage)
+_row = msgspec.json.Decoder(Row)
+_any = msgspec.json.Decoder(Raw)
+_DECODERS: dict[str, msgspec.json.Decoder[Message]] = {
+    str(kind.__struct_config__.tag): msgspec.json.Decoder(kind)
+    for kind in (Start, Signal, Update, Query, Cancel, Resume)
+}
+_NAME_FIELDS = {
+    kind: tuple(name for name in ("workspace", "workflow", "run_id", "name", "id") if name in kind.__struct_fields__)
+    for kind in (Start, Signal, Update, Query, Cancel, Resume)
+} | {RowMessage: ("workspace", "worksheet", "row_id", "id")}
+
+
+def encode_message(message: Message | RowMessage) -> bytes:
+    """Raises BadInput for what a worker would refuse."""
+    _check_names(message)
+    data = msgspec.json.encode(message)
+    check_limits(data, "the message", envelope=3 if isinstance(message, RowMessage) else 1)
+    return data
+
+
+def decode_message(value: bytes | None) -> Message:
+    data = _checked(value, envelope=1)
+    kind = _parse(_kind, data)
+    _check_format(kind.v)
+    decoder = _DECODERS.get(kind.type)
+    if decoder is None:
+        raise BadInput(Code.INVALID_MESSAGE, f"`type` must be one of {', '.join(_DECODERS)}")
+    message = _parse(decoder, data)
+    _check_names(message)
+    return message
+
+
+def decode_rows(value: bytes | None) -> RowMessage:
+    data = _checked(value, envelope=3)
+    try:
+        message = _parse(_rows, data)
+    except BadInput:
+        _check_format(_parse(_kind, data).v)
+        raise
+    _check_format(message.v)
+    _check_names(message)
+    if message.rows is None:
+        _check_row(message)
+    elif message.row_id is not None:
+        raise BadInput(Code.INVALID_MESSAGE, "give either `row_id` or `rows`, not both")
+    return message
+
+
+def decode_row(data: Raw) -> Row:
+    row = _parse(_row, data)
+    check_name(row.row_id, "`row_id`")
+    _check_row(row)
+    return row
+
+
+def decode_value(value: bytes | None) -> bytes:
+    """The JSON of a record on a user's own topic."""
+    return bytes(_parse(_any, _checked(value, envelope=0)))
+
+
+def message_id(record: Record) -> str:
+    """Stands in for a missing id. It survives redelivery, forwarding and redriving."""
+    kept = record.headers and record.headers.get(records.MESSAGE_ID)
+    if kept and len(kept) <= 256 and kept.isascii():
+        return kept.decode()
+    origin = kept or f"{record.lane}/{record.partition}/{record.offset}/{record.timestamp_ms}".encode()
+    return hashlib.blake2b(origin, digest_size=12).hexdigest()
+
+
+def delivery_attempt(record: Record) -> int:
+    header = record.headers.get(records.ATTEMPT) if record.headers else None
+    if header is None:
+        return 1
+    if not (header.strip().isdigit() and len(header) < 10 and int(header) > 0):
+        raise BadInput(Code.INVALID_HEADER, f"the header {records.ATTEMPT} must be a whole number from 1, as text")
+    return int(header)
+
+
+def _checked(value: bytes | None, envelope: int) -> bytes:
+    if value is None:
+        raise BadInput(Code.INVALID_MESSAGE, "the record is a tombstone: it has no value")
+    check_limits(value, "the message", envelope=envelope)
+    if value.isascii():
+        return value
+    try:
+        return value.decode("utf-8-sig").encode()
+    except UnicodeDecodeError as error:
+        raise BadInput(Code.INVALID_JSON, f"the message is not valid UTF-8 (byte {error.start})") from None
+
+
+def _parse(decoder: msgspec.json.Decoder[_Decoded], data: bytes | Raw) -> _Decoded:
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError as error:
+        raise BadInput(Code.INVALID_MESSAGE, str(error)[:300]) from None
+    except msgspec.DecodeError as error:
+        raise BadInput(Code.INVALID_JSON, str(error)) from None
+
+
+def _check_format(version: int) -> None:
+    if version != FORMAT:
+        raise BadInput(Code.UNSUPPORTED_VERSION, f"`v` is {version}, and this release reads format {FORMAT}")
+
+
+def _check_names(message: Message | RowMessage) -> None:
+    for name in _NAME_FIELDS[type(message)]:
+        value = getattr(message, name)
+        if value is not None:
+            check_name(value, f"`{name}`")
+    for workflow in getattr(message, "cause", ()):
+        check_name(workflow, "a name in `cause`")
+
+
+def _check_row(row: Row | RowMessage) -> None:
+    for name, value in (("row_id", row.row_id), ("event", row.event)):
+        if value is None:
+            raise BadInput(Code.INVALID_MESSAGE, f"Object missing required field `{name}`")
+    for name, image in (("row", row.row), ("before", row.before)):
+        if memoryview(image)[0] not in b"{n":
+            raise BadInput(Code.INVALID_MESSAGE, f"`{name}` must be an object or null")

@@ -1,0 +1,59 @@
+"""Kafka records as the rest of the code sees them."""
+
+from typing import NamedTuple
+
+import msgspec
+
+ATTEMPT = "x-delivery-attempt"
+REDIRECT_REASON = "x-redirect-reason"
+ORIGIN_TOPIC = "x-origin-topic"
+ORIGIN_PARTITION = "x-origin-partition"
+ORIGIN_OFFSET = "x-origin-offset"
+ORIGIN_TIMESTAMP = "x-origin-timestamp"
+MESSAGE_ID = "x-message-id"
+ERROR_CODE = "x-error-code"
+ERROR_MESSAGE = "x-error-message"
+TRUNCATED_FROM = "x-truncated-from-bytes"
+WORKSPACE = "x-workspace"
+RUN_ID = "x-run-id"
+# On a trigger's dead letter, so that its redrive fires that workflow alone.
+WORKFLOW = "x-workflow"
+TRACEPARENT = "traceparent"
+
+Headers = dict[str, bytes]
+
+
+class Record(msgspec.Struct, gc=False):
+    """A record that was read. `lane` has no prefix; a header without a value is empty."""
+
+    lane: str
+    partition: int
+    offset: int
+    timestamp_ms: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers | None = None
+    # Which assignment of the partition it was read under; the source alone interprets it.
+    generation: int = 0
+
+
+class Outgoing(msgspec.Struct, gc=False):
+    """A record to send. With no timestamp it takes the current time."""
+
+    lane: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers | None = None
+    timestamp_ms: int | None = None
+
+
+class Position(NamedTuple):
+    partition: int
+    offset: int
+
+
+class SendFailure(NamedTuple):
+    """Kafka did not acknowledge a record. One that timed out may still have been written."""
+
+    reason: str
+    too_large: bool = False

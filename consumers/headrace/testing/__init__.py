@@ -1,0 +1,1 @@
+"""Run workflows on the real engine with no services."""
