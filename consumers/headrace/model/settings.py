@@ -1,0 +1,192 @@
+"""Every setting, with its default and bounds. `load_settings` gathers them from their sources."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from headrace.model.durations import parse_duration, parse_rate
+from headrace.model.errors import ConfigError
+from headrace.model.local_stack import Addresses, read_addresses
+from headrace.model.setting_sources import CONFIG_VARIABLE, Layers, nearest
+from headrace.model.topics import RETENTION_DAYS, TOPICS
+
+DEFAULT_PARTITIONS = 10
+_NO_STACK = Addresses()
+
+
+def _rate(text: str) -> str:
+    parse_rate(text)
+    return text.strip().lower()
+
+
+def _seconds(value: object) -> object:
+    return parse_duration(value) if isinstance(value, str) and value.strip()[-1:].isalpha() else _number(value)
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+RateText = Annotated[str, AfterValidator(_rate)]
+Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False), BeforeValidator(_seconds)]
+Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class KafkaSettings(_Section):
+    bootstrap_servers: str = _NO_STACK.bootstrap_servers
+    topic_prefix: str = ""
+    replication_factor: Count | None = None
+    """None means 3, or every broker if there are fewer."""
+    options: dict[str, str | bool | int | float] = Field(default_factory=dict, repr=False)
+    group_protocol: Annotated[Literal["classic", "consumer"], BeforeValidator(_lower)] = "classic"
+
+    @field_validator("bootstrap_servers", mode="before")
+    @classmethod
+    def _servers(cls, value: object) -> str:
+        listed = value if isinstance(value, list | tuple) else re.split(r"[,;\s]+", str(value))
+        servers = [str(server).strip() for server in listed if server]
+        pattern = r"(\w+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?"
+        if not servers or not all(re.fullmatch(pattern, server) for server in servers):
+            raise ValueError("should be host:port, or several with commas between them")
+        return ",".join(servers)
+
+    @field_validator("topic_prefix")
+    @classmethod
+    def _prefix(cls, value: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9._-]{0,200}", value):
+            raise ValueError("should be at most 200 letters, digits, dots, hyphens and underscores")
+        return value
+
+
+class MongoSettings(_Section):
+    uri: str = Field(default=_NO_STACK.mongo_uri, repr=False)
+    database: str = "headrace"
+
+    @field_validator("uri")
+    @classmethod
+    def _uri(cls, value: str) -> str:
+        if not value.strip().startswith(("mongodb://", "mongodb+srv://")):
+            raise ValueError("should begin with mongodb:// or mongodb+srv://")
+        return value.strip()
+
+    @field_validator("database")
+    @classmethod
+    def _database(cls, value: str) -> str:
+        if not re.fullmatch(r'[^/\\. "$\x00-\x1f]+', value) or len(value.encode()) > 63:
+            raise ValueError('should be 1 to 63 bytes with no space and none of / \\ . " $')
+        return value
+
+
+class DeliverySettings(_Section):
+    max_attempts: Annotated[Count, Field(ge=3)] = 64
+    retry_seconds: Seconds = 5.0
+    dead_after_seconds: Annotated[Seconds, Field(gt=0)] = 10.0
+
+
+class ThrottleSettings(_Section):
+    soft: RateText = "100/min"
+    hard: RateText = "5000/h"
+
+    @property
+    def is_set(self) -> bool:
+        """Whether anyone named a limit. Until then the workspace `default` is unlimited."""
+        return bool(self.model_fields_set)
+
+
+class QuarantineSettings(_Section):
+    memory_mb: Count = 512
+
+
+class WorksheetSettings(_Section):
+    flood: RateText = "1000/s"
+
+
+class Settings(BaseSettings):
+    """Holds only what it is given, so that a child process rebuilds its parent's settings exactly."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="HEADRACE_", env_nested_delimiter="__", extra="forbid", hide_input_in_errors=True
+    )
+
+    kafka: KafkaSettings = Field(default_factory=KafkaSettings)
+    mongo: MongoSettings = Field(default_factory=MongoSettings)
+    delivery: DeliverySettings = Field(default_factory=DeliverySettings)
+    throttle: ThrottleSettings = Field(default_factory=ThrottleSettings)
+    quarantine: QuarantineSettings = Field(default_factory=QuarantineSettings)
+    worksheets: WorksheetSettings = Field(default_factory=WorksheetSettings)
+    partitions: Count | dict[str, Count] = DEFAULT_PARTITIONS
+    replicas: Count = 1
+    threads: Count | None = None
+    router_threads: Count | None = None
+    max_in_flight: Count = 1000
+    lane_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] = 0.8
+    metrics_host: Annotated[str, Field(min_length=1)] = "0.0.0.0"
+    metrics_port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_number)] = 9464
+    drain_seconds: Seconds = 25.0
+    retention_days: Annotated[float, Field(le=365_000, allow_inf_nan=False)] = 30.0
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
+    log_format: Annotated[Literal["auto", "json", "console"], BeforeValidator(_lower)] = "auto"
+
+    def partitions_for(self, topic: str) -> int:
+        """How many partitions a topic, named without its prefix, should have."""
+        if isinstance(self.partitions, int):
+            return self.partitions
+        return self.partitions.get(topic, self.partitions.get("default", DEFAULT_PARTITIONS))
+
+    @field_validator("partitions")
+    @classmethod
+    def _topics(cls, value: int | dict[str, int]) -> int | dict[str, int]:
+        if isinstance(value, int):
+            return value
+        names = {name.lower(): name for name in ("default", *(topic.name for topic in TOPICS))}
+        for key in value:
+            if key.lower() not in names:
+                raise ValueError(f"{key!r} is not a topic{nearest(key, names.values())}")
+        return {names[key.lower()]: count for key, count in value.items()}
+
+    @field_validator("retention_days")
+    @classmethod
+    def _outlasts_topics(cls, value: float) -> float:
+        if value <= RETENTION_DAYS:
+            raise ValueError(f"should exceed the topics' {RETENTION_DAYS} days, so that a replayed start finds its run")
+        return value
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
+
+
+def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
+    """Overrides beat the environment, which beats the file. An override of None counts as not given."""
+    layers = Layers(Settings)
+    if stack := read_addresses():
+        layers.add({"kafka.bootstrap_servers": stack.bootstrap_servers, "mongo.uri": stack.mongo_uri}, "local stack")
+    if file := config or os.environ.get(CONFIG_VARIABLE):
+        layers.add_file(Path(file))
+    layers.add_environment()
+    layers.add(overrides, "")
+    try:
+        return Settings(**layers.merged())
+    except ValidationError as error:
+        raise ConfigError(layers.explain(error)) from None
