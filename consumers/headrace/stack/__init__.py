@@ -1,1 +1,1 @@
-"""A local Kafka and MongoDB."""
+"""A real Kafka and MongoDB on this machine, for development, tests and the demo."""

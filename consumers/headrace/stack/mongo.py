@@ -1,0 +1,86 @@
+"""A MongoDB server, and making servers into a replica set."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pymongo import MongoClient
+from pymongo.errors import OperationFailure, PyMongoError
+
+from headrace.stack import install
+from headrace.stack.files import StackError
+from headrace.stack.server import HOST, Server
+
+REPLICA_SET = "headrace"
+_ALREADY_INITIALIZED = 23
+_ELECTION_SECONDS = 120
+
+
+class MongoServer(Server):
+    def __init__(self, directory: Path, port: int, arguments: Sequence[str] = ()) -> None:
+        super().__init__(directory)
+        self.port = port
+        self._arguments = arguments
+
+    def configure(self) -> None:
+        """Defaults go in a file because arguments may override a file, but not each other."""
+        (self.directory / "data").mkdir(parents=True, exist_ok=True)
+        config = {
+            "net": {"bindIp": HOST, "port": self.port, "unixDomainSocket": {"enabled": False}},
+            "storage": {"dbPath": "data", "wiredTiger": {"engineConfig": {"cacheSizeGB": 1}}},
+            "replication": {"replSetName": REPLICA_SET, "oplogSizeMB": 1024},
+            "systemLog": {"quiet": True},
+            "setParameter": {
+                "diagnosticDataCollectionEnabled": False,
+                "minSnapshotHistoryWindowInSeconds": 5,
+                "shutdownTimeoutMillisForSignaledShutdown": 100,
+            },
+        }
+        self.config_file.write_text(json.dumps(config, indent=2))
+
+    def start(self, *, wait: bool = True) -> None:
+        if not self.running:
+            self._spawn([str(install.mongod()), "--config", str(self.config_file), *self._arguments])
+        if wait:
+            self._wait_for(self._listening, "accept clients")
+
+    def _listening(self) -> bool:
+        with self.log_file.open("rb") as log:
+            return any(b"Waiting for connections" in line for line in log)
+
+
+def form_replica_set(addresses: Sequence[str], members: Sequence[str] = ()) -> None:
+    """Return once the servers have a primary. `members` are their names for each other, if those differ."""
+    wanted = [{"_id": index, "host": host} for index, host in enumerate(members or addresses)]
+    deadline = time.monotonic() + _ELECTION_SECONDS
+    problem = "no member was elected"
+    while time.monotonic() < deadline:
+        for address in addresses:
+            # A new client each time: an old one goes on believing that the server is in no set.
+            with MongoClient[dict[str, Any]](address, directConnection=True, timeoutMS=20_000) as client:
+                try:
+                    hello = client.admin.command("hello")
+                    moved = set(hello.get("hosts", ())) != set(members or addresses)
+                    if hello.get("isWritablePrimary") and not moved:
+                        return
+                    if moved and address == addresses[0]:
+                        _set_members(client, wanted)
+                except PyMongoError as error:
+                    problem = str(error)
+        time.sleep(0.1)
+    raise StackError(f"MongoDB had no primary after {_ELECTION_SECONDS} s: {problem}")
+
+
+def _set_members(client: MongoClient[dict[str, Any]], members: Sequence[dict[str, object]]) -> None:
+    try:
+        client.admin.command("replSetInitiate", {"_id": REPLICA_SET, "members": members})
+    except OperationFailure as error:
+        if error.code != _ALREADY_INITIALIZED:
+            raise
+        with suppress(OperationFailure):  # It is still loading its configuration; the caller comes back.
+            config = client.admin.command("replSetGetConfig")["config"]
+            if [member["host"] for member in config["members"]] != [member["host"] for member in members]:
+                client.admin.command("replSetReconfig", {**config, "members": members}, force=True)

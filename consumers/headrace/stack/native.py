@@ -1,0 +1,186 @@
+"""Kafka and MongoDB as ordinary processes of this user, on loopback."""
+
+import base64
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from headrace.model.local_stack import ADDRESSES_FILE, Addresses
+from headrace.stack import install
+from headrace.stack.files import StackError, locked, replace_file
+from headrace.stack.kafka import KafkaServer, cluster_properties
+from headrace.stack.mongo import REPLICA_SET, MongoServer, form_replica_set
+from headrace.stack.server import HOST, free_port, is_free, servers_in
+
+
+class _Layout(msgspec.Struct):
+    cluster_id: str
+    ports: dict[str, list[int]]
+
+
+class LocalStack:
+    """The servers whose data is in one directory.
+
+    `start` leaves them running after this process has ended. As a context manager it stops what it started.
+    Each of `kafka` and `mongo` can be killed, stopped, signalled and started again, and keeps its ports.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        brokers: int = 1,
+        members: int = 1,
+        kafka_properties: Mapping[str, object] | None = None,
+        mongo_arguments: Sequence[str] = (),
+    ) -> None:
+        self.directory = directory.resolve()
+        self.kafka: list[KafkaServer] = []
+        self.mongo: list[MongoServer] = []
+        self._brokers = brokers
+        self._members = members
+        self._kafka_properties = kafka_properties or {}
+        self._mongo_arguments = mongo_arguments
+        self._started: list[KafkaServer | MongoServer] = []
+
+    @property
+    def addresses(self) -> Addresses:
+        members = ",".join(f"{HOST}:{server.port}" for server in self.mongo)
+        return Addresses(
+            bootstrap_servers=",".join(f"{HOST}:{server.port}" for server in self.kafka),
+            mongo_uri=f"mongodb://{members}/?replicaSet={REPLICA_SET}",
+        )
+
+    @property
+    def running(self) -> bool:
+        servers = servers_in(self.directory)
+        return bool(servers) and all(server.running for server in servers)
+
+    def start(self) -> Addresses:
+        """Install and start whatever is missing, and wait until both services take writes."""
+        with locked(self.directory / "lock"):
+            install.mongod()
+            install.kafka_jars()
+            cluster_id = self._lay_out()
+            self._started = [server for server in [*self.mongo, *self.kafka] if not server.running]
+            try:
+                self._launch(cluster_id)
+            except BaseException:
+                for server in self._started:
+                    server.kill()
+                raise
+            replace_file(self.directory / ADDRESSES_FILE, msgspec.json.encode(self.addresses))
+        return self.addresses
+
+    def stop(self) -> bool:
+        """Stop every server and keep its data. Says whether any was running."""
+        with locked(self.directory / "lock"), ThreadPoolExecutor() as threads:
+            running = [server for server in servers_in(self.directory) if server.running]
+            list(threads.map(lambda server: server.stop(), running))
+        return bool(running)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with locked(self.directory / "lock"), ThreadPoolExecutor() as threads:
+            list(threads.map(lambda server: server.stop(), self._started))
+
+    def _lay_out(self) -> str:
+        """Give each server its ports of last time, unless something else has taken them."""
+        file = self.directory / "layout.json"
+        counts = {f"kafka-{n + 1}": 3 for n in range(self._brokers)} | {
+            f"mongo-{n + 1}": 1 for n in range(self._members)
+        }
+        try:
+            layout = msgspec.json.decode(file.read_bytes(), type=_Layout)
+        except FileNotFoundError:
+            cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            layout = _Layout(cluster_id, {name: [0] * count for name, count in counts.items()})
+        except msgspec.DecodeError as error:
+            raise StackError(f"{file} is damaged ({error}): delete {self.directory} to start afresh") from None
+        if layout.ports.keys() != counts.keys():
+            raise StackError(f"{self.directory} holds a stack of another size: {', '.join(layout.ports)}")
+        running = {server.name for server in servers_in(self.directory) if server.running}
+        for name, ports in layout.ports.items():
+            for index, port in enumerate(ports):
+                if name not in running and not (port and is_free(port)):
+                    ports[index] = free_port(besides=[each for group in layout.ports.values() for each in group])
+        replace_file(file, msgspec.json.encode(layout))
+        self.kafka = [
+            KafkaServer(self.directory / f"kafka-{n}", n, *layout.ports[f"kafka-{n}"])
+            for n in range(1, self._brokers + 1)
+        ]
+        self.mongo = [
+            MongoServer(self.directory / f"mongo-{n}", layout.ports[f"mongo-{n}"][0], self._mongo_arguments)
+            for n in range(1, self._members + 1)
+        ]
+        return layout.cluster_id
+
+    def _launch(self, cluster_id: str) -> None:
+        voters = ",".join(f"{server.node_id}@{HOST}:{server.controller_port}" for server in self.kafka)
+        properties = {**cluster_properties(self._brokers), "controller.quorum.voters": voters, **self._kafka_properties}
+        for server in self._started:
+            if isinstance(server, KafkaServer):
+                server.configure(cluster_id, properties)
+            else:
+                server.configure()
+            server.start(wait=False)
+        for member in self.mongo:
+            member.start()
+        form_replica_set([f"{HOST}:{member.port}" for member in self.mongo])
+        for broker in self.kafka:
+            broker.start()
+
+
+@contextmanager
+def throwaway_stack(
+    directory: Path | None = None,
+    *,
+    brokers: int = 1,
+    members: int = 1,
+    kafka_properties: Mapping[str, object] | None = None,
+    mongo_arguments: Sequence[str] = (),
+) -> Iterator[LocalStack]:
+    """A running stack that is killed afterwards, even if this process is. Only a temporary directory is deleted."""
+    place = directory or Path(tempfile.mkdtemp(prefix="headrace-stack-"))
+    stack = LocalStack(
+        place, brokers=brokers, members=members, kafka_properties=kafka_properties, mongo_arguments=mongo_arguments
+    )
+    # The shell's `read` returns when our end of the pipe closes, however we die.
+    arguments = [sys.executable, "-m", __name__, str(stack.directory), "keep" if directory else "delete"]
+    reaper = subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; exec "$@"', "sh", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        stack.start()
+        yield stack
+    finally:
+        _discard(stack.directory, delete=directory is None)
+        with reaper:
+            reaper.kill()
+
+
+def _discard(directory: Path, *, delete: bool) -> None:
+    for server in servers_in(directory):
+        server.kill()
+    if delete:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _discard(Path(sys.argv[1]), delete=sys.argv[2] == "delete")

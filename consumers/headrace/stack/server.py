@@ -1,0 +1,124 @@
+"""One server process, which any later process can find again through its directory."""
+
+import random
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from headrace.stack.files import StackError
+
+HOST = "127.0.0.1"
+_START_SECONDS = 180
+_STOP_SECONDS = 30
+# Below the ports that systems give to outgoing connections, so that a stopped server finds its own still free.
+_PORTS = range(20000, 32000)
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port(besides: Collection[int] = ()) -> int:
+    for port in random.SystemRandom().sample(_PORTS, 200):
+        if port not in besides and is_free(port):
+            return port
+    raise StackError(f"Found no free port on {HOST} from {_PORTS.start} to {_PORTS.stop}")
+
+
+class Server:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.name = directory.name
+        self.config_file = directory / "server.conf"
+        self.log_file = directory / "server.log"
+        self._pid_file = directory / "pid"
+        self._child: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        """None unless it is running."""
+        if self._child and self._child.poll() is None:
+            return self._child.pid
+        with suppress(OSError, ValueError, psutil.Error):
+            process = psutil.Process(int(self._pid_file.read_text()))
+            # After a reboot the number may belong to a stranger; only our server names our file.
+            if str(self.config_file) in process.cmdline():
+                return process.pid
+        return None
+
+    @property
+    def running(self) -> bool:
+        return self.pid is not None
+
+    def send_signal(self, number: int) -> None:
+        if pid := self.pid:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).send_signal(number)
+
+    def kill(self) -> None:
+        """SIGKILL it, and wait until it is gone."""
+        self._end(signal.SIGKILL)
+
+    def stop(self) -> None:
+        """Let it shut down cleanly, and kill it if it will not."""
+        self.send_signal(signal.SIGCONT)
+        if not self._end(signal.SIGTERM):
+            self.kill()
+
+    def _spawn(self, command: Sequence[str]) -> None:
+        with suppress(FileNotFoundError):
+            self.log_file.replace(self.directory / "previous.log")
+        with self.log_file.open("ab") as log:
+            # Its own session keeps the terminal's Ctrl-C from stopping it before the workers have drained.
+            self._child = subprocess.Popen(
+                command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        self._pid_file.write_text(str(self._child.pid))
+
+    def _wait_for(self, condition: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not condition():
+            if not self.running:
+                raise StackError(f"{self.name} exited before it could {what}: {self._cause()} (see {self.log_file})")
+            if time.monotonic() > deadline:
+                raise StackError(f"{self.name} did not {what} within {_START_SECONDS} s (see {self.log_file})")
+            time.sleep(0.1)
+
+    def _cause(self) -> str:
+        lines = self.log_file.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if any(mark in line for mark in ("Exception", '"s":"E"', '"s":"F"'))]
+        return (errors or lines[-2:] or ["it logged nothing"])[0][:400]
+
+    def _end(self, number: int) -> bool:
+        if (pid := self.pid) is None:
+            return True
+        deadline = time.monotonic() + _STOP_SECONDS
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            process.send_signal(number)
+            # A container may have nobody to collect a dead process, and its ports are held until its last thread ends.
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+        if self._child:
+            self._child.poll()
+        self._pid_file.unlink(missing_ok=True)
+        return True
+
+
+def servers_in(directory: Path) -> list[Server]:
+    """The servers that were ever started in a stack's directory."""
+    return [Server(file.parent) for file in sorted(directory.resolve().glob("*/server.conf"))]
