@@ -1,0 +1,178 @@
+"""Questions to the cluster. They block, so the event loop asks them through `run`."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar, TypeVarTuple
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
+
+from headrace.broker.options import Options
+from headrace.broker.outage import Outage
+from headrace.model import topics
+from headrace.model.errors import ConfigError, Unavailable
+from headrace.model.settings import Settings
+
+TIMEOUT_SECONDS = 4.0
+DENIED = (
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+)
+_SILENT = (KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN)
+# A topic that was created or grown a moment ago has partitions whose leaders do not know it yet.
+_SETTLING = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE, KafkaError.UNKNOWN_TOPIC_OR_PART)
+
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class Denied(ConfigError):
+    """Kafka's access rules forbid a request."""
+
+
+class Admin:
+    def __init__(self, settings: Settings) -> None:
+        self.options = Options(settings)
+        self.outage = Outage(self.options)
+        self.prefix = settings.kafka.topic_prefix
+        self._client: AdminClient | None = None
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        # Not the loop's own executor: an outage must not use up the threads that others rely on.
+        self._threads = ThreadPoolExecutor(16, thread_name_prefix="kafka-admin")
+
+    def topic(self, lane: str) -> str:
+        return topics.kafka_topic(lane, self.prefix)
+
+    def group(self, lane: str) -> str:
+        return topics.kafka_group(lane, self.prefix)
+
+    async def run(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        if self._closed.is_set():
+            raise Unavailable("the connection to Kafka was closed")
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call, *arguments)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self._threads.submit(self._drop_client)
+            self._threads.shutdown(wait=False)
+
+    def _drop_client(self) -> None:
+        # Destroying a client joins its threads, which is why the event loop does not do it.
+        with self._lock:
+            self._client = None
+
+    @property
+    def client(self) -> AdminClient:
+        with self._lock:
+            if self._closed.is_set():
+                raise Unavailable("the connection to Kafka was closed")
+            if self._client is None:
+                self._client = self.options.create(AdminClient, self.options.admin() | {"error_cb": self.outage.note})
+            return self._client
+
+    def answer(self, future: Future[Any], subject: str, *, expected: Iterable[int] = ()) -> Any:
+        """The result, or the KafkaError if its code is `expected`. Raises Unavailable or ConfigError."""
+        client = self.client
+        while True:
+            try:
+                result = future.result(0.25)
+                break
+            except TimeoutError:
+                if self._closed.is_set():
+                    raise Unavailable("the connection to Kafka was closed") from None
+            except KafkaException as failure:
+                result = failure.args[0]
+                break
+        # This runs the error callback, which learns why connections fail.
+        client.poll(0)
+        if isinstance(result, KafkaError) and result.code() not in expected:
+            raise self.problem(result, subject)
+        self.outage.ended()
+        return result
+
+    def problem(self, error: KafkaError, subject: str) -> Denied | Unavailable:
+        cause = self.options.describe(error)
+        if error.code() in DENIED:
+            return Denied(f"Kafka denies access to {subject} ({cause}); ask its owner to allow it")
+        if error.code() in _SILENT:
+            return Unavailable(self.outage.began(cause))
+        return Unavailable(f"Kafka cannot answer for {subject} now ({cause})")
+
+    def partition_counts(self, lanes: Sequence[str]) -> dict[str, int]:
+        """Topics that do not exist are left out."""
+        names = sorted({self.topic(lane) for lane in lanes})
+        if not names:
+            return {}
+        asked = self.client.describe_topics(TopicCollection(names), request_timeout=TIMEOUT_SECONDS)
+        counts = {}
+        for lane in lanes:
+            name = self.topic(lane)
+            found = self.answer(asked[name], f"the topic {name}", expected=[KafkaError.UNKNOWN_TOPIC_OR_PART])
+            if not isinstance(found, KafkaError):
+                counts[lane] = len(found.partitions)
+        return counts
+
+    def bounds(self, counts: Mapping[str, int]) -> dict[str, dict[int, range]]:
+        """Per lane and partition, the offsets from the log's start to its end."""
+        wanted = [TopicPartition(self.topic(lane), index) for lane, count in counts.items() for index in range(count)]
+        # In this order, so that a start is never past its end.
+        starts = self._list_offsets(wanted, OffsetSpec.earliest())
+        ends = self._list_offsets(wanted, OffsetSpec.latest())
+        return {
+            lane: {p: range(starts[self.topic(lane), p], ends[self.topic(lane), p]) for p in range(count)}
+            for lane, count in counts.items()
+        }
+
+    def _list_offsets(self, wanted: list[TopicPartition], spec: Any, tries: int = 10) -> dict[tuple[str, int], int]:
+        if not wanted:
+            return {}
+        asked = self.client.list_offsets(dict.fromkeys(wanted, spec), request_timeout=TIMEOUT_SECONDS)
+        offsets = {}
+        for each, future in asked.items():
+            found = self.answer(future, f"the topic {each.topic}", expected=_SETTLING if tries else ())
+            if isinstance(found, KafkaError):
+                self._closed.wait(0.2)
+                return self._list_offsets(wanted, spec, tries - 1)
+            offsets[each.topic, each.partition] = found.offset
+        return offsets
+
+    def commits(self, groups: Iterable[str]) -> dict[str, dict[tuple[str, int], int]]:
+        """Per group, the committed offset of each topic and partition that has one."""
+        asked = {
+            group: self.client.list_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(group)], request_timeout=TIMEOUT_SECONDS
+            )[group]
+            for group in groups
+        }
+        commits = {}
+        for group, future in asked.items():
+            found = self.answer(future, f"the group {group}", expected=[KafkaError.GROUP_ID_NOT_FOUND])
+            listed = [] if isinstance(found, KafkaError) else found.topic_partitions
+            commits[group] = {(each.topic, each.partition): each.offset for each in listed if each.offset >= 0}
+        return commits
+
+    def offsets(self, lane: str) -> dict[int, range]:
+        return self.bounds(self.partition_counts([lane])).get(lane, {})
+
+    def unread(self, lane: str) -> dict[int, range]:
+        group, topic = self.group(lane), self.topic(lane)
+        # Commits first: read later, one could be past the end that was seen.
+        committed = self.commits([group])[group]
+        return {
+            partition: range(first_unread(committed.get((topic, partition)), log), log.stop)
+            for partition, log in self.offsets(lane).items()
+        }
+
+
+def first_unread(committed: int | None, log: range) -> int:
+    """Where the group reads next. With no commit, or one outside the log, that is the log's start."""
+    return committed if committed is not None and log.start <= committed <= log.stop else log.start

@@ -1,0 +1,241 @@
+"""One membership of a lane's group. Only the lane's polling thread calls it: calls on a consumer are serialised."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+
+from headrace.broker.offsets import UNKNOWN, Ledger, Progress
+from headrace.broker.options import Options
+from headrace.broker.outage import Outage
+from headrace.broker.prefetch import Prefetch
+from headrace.model.records import Record
+
+_log = structlog.get_logger(__name__)
+_IDLE_SECONDS = 0.4
+_STORE_SECONDS = 0.05
+_FULL_SECONDS = 0.5
+_REPEAT_WARNING_SECONDS = 300
+_MISSING_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
+
+
+def to_record(lane: str, message: Any, generation: int = 0) -> Record:
+    try:
+        pairs = message.headers()
+    except (UnicodeDecodeError, SystemError):
+        # The client cannot list headers when a name is not UTF-8. The record itself is still good.
+        pairs = None
+    headers = {name: value or b"" for name, value in pairs} if pairs else None
+    return Record(
+        lane,
+        message.partition(),
+        message.offset(),
+        message.timestamp()[1],
+        message.key(),
+        message.value(),
+        headers,
+        generation,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Subscription:
+    """What outlives any one membership. The callbacks run on the polling thread."""
+
+    lane: str
+    topic: str
+    group: str
+    first_offsets: Mapping[int, int]
+    ledger: Ledger
+    prefetch: Prefetch
+    closing: threading.Event
+    on_progress: Callable[[], None]
+    on_membership: Callable[[bool], None]
+    on_loss: Callable[[int, int], None]
+
+
+class Member:
+    def __init__(self, subscription: Subscription, options: Options, outage: Outage) -> None:
+        self._lane = subscription
+        self._ledger = subscription.ledger
+        self._options = options
+        self._outage = outage
+        self._paused = False
+        self._polled_at = self._stored_at = 0.0
+        self._revoked: set[int] = set()
+        self._warned_at: dict[int, float] = {}
+        self._fatal: KafkaError | None = None
+        self._consumer = options.create(Consumer, options.consumer(subscription.group) | {"error_cb": self._on_error})
+
+    def run(self) -> None:
+        """Poll until the lane closes. After a KafkaException only a new member can go on."""
+        try:
+            self._consumer.subscribe(
+                [self._lane.topic], on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
+            )
+            while not self._lane.closing.is_set():
+                self._lane.on_progress()
+                self._turn()
+                if self._fatal is not None:
+                    raise KafkaException(self._fatal)
+        finally:
+            self._store()
+            try:
+                self._consumer.close()
+            finally:
+                self._forget(set(self._ledger.assigned), joined=False)
+
+    def _turn(self) -> None:
+        prefetch = self._lane.prefetch
+        now = time.monotonic()
+        if now - self._stored_at >= _STORE_SECONDS:
+            self._stored_at = now
+            self._store()
+        if room := prefetch.room:
+            self._pause(False)
+            self._fetch(room, _IDLE_SECONDS if self._ledger.settled() else _STORE_SECONDS)
+        elif now - self._polled_at >= _FULL_SECONDS:
+            # Pausing discards librdkafka's prefetch, so a full lane goes on polling slowly for as long as it can.
+            self._pause(prefetch.overfull)
+            self._polled_at = now
+            self._fetch(1, 0)
+        else:
+            prefetch.wait_for_room(2 * _STORE_SECONDS)
+
+    def _fetch(self, limit: int, wait_seconds: float) -> None:
+        # `consume` would wait for the whole batch, so wait for one record and then take what is there.
+        first = self._consumer.poll(wait_seconds)
+        if first is None:
+            return
+        records = self._accept([first])
+        if limit > 1:
+            self._revoked.clear()
+            rest = self._consumer.consume(limit - 1, 0)
+            if self._revoked:
+                records = list(filter(self._ledger.owns, records))
+                rest = self._without_revoked(rest)
+            records += self._accept(rest)
+        if records:
+            self._lane.prefetch.put(records)
+
+    def _without_revoked(self, messages: list[Any]) -> list[Any]:
+        """A partition that left and came back within one call is read again: its records may predate that."""
+        for partition in self._revoked & self._ledger.assigned.keys() & {message.partition() for message in messages}:
+            position = self._ledger.assigned[partition].position
+            self._consumer.seek(self._at(partition, OFFSET_BEGINNING if position == UNKNOWN else position))
+        return [message for message in messages if message.partition() not in self._revoked]
+
+    def _accept(self, messages: list[Any]) -> list[Record]:
+        lane, assigned = self._lane.lane, self._ledger.assigned
+        records = []
+        for message in messages:
+            error = message.error()
+            if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                self._warn(error)
+                continue
+            progress = assigned.get(message.partition())
+            if progress is None:
+                continue
+            offset = message.offset()
+            if offset != progress.position:
+                progress = self._jump(message.partition(), progress, offset)
+                assigned = self._ledger.assigned
+            if error is None:
+                progress.position = progress.fetched = offset + 1
+                records.append(to_record(lane, message, progress.generation))
+        return records
+
+    def _jump(self, partition: int, progress: Progress, offset: int) -> Progress:
+        # Every fetch brings the log's bounds with it, so this asks nothing of Kafka.
+        start, end = self._consumer.get_watermark_offsets(self._at(partition), cached=True)
+        if lost := progress.lost_before(offset, start):
+            self._lane.on_loss(partition, lost)
+        if offset < progress.stored and 0 <= end < progress.stored:
+            # The log is shorter than the commit, which would hide new records from the next owner.
+            _log.warning("kafka_log_rewound", topic=self._lane.topic, partition=partition, offset=offset)
+            self._consumer.commit(offsets=[self._at(partition, offset)], asynchronous=False)
+            self._ledger.assign(partition, offset, offset)
+            return self._ledger.assigned[partition]
+        progress.position = offset
+        return progress
+
+    def _store(self) -> None:
+        advances = self._ledger.take_advances()
+        try:
+            if advances:
+                self._consumer.store_offsets(offsets=[self._at(*advance) for advance in advances.items()])
+        except KafkaException as error:
+            self._warn(error.args[0])
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._apply_pause([self._at(partition) for partition in self._ledger.assigned])
+
+    def _apply_pause(self, partitions: list[TopicPartition]) -> None:
+        if partitions:
+            (self._consumer.pause if self._paused else self._consumer.resume)(partitions)
+
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        starts = self._committed(partitions)
+        for start in starts:
+            committed = max(start.offset, UNKNOWN)
+            if committed == UNKNOWN:
+                start.offset = self._lane.first_offsets.get(start.partition, OFFSET_BEGINNING)
+            self._ledger.assign(start.partition, max(start.offset, UNKNOWN), committed)
+        consumer.incremental_assign(starts)
+        # A partition keeps its pause flag from an earlier assignment.
+        self._apply_pause(starts)
+        self._lane.on_membership(True)
+
+    def _committed(self, partitions: list[TopicPartition]) -> list[TopicPartition]:
+        """Guessing would repeat or skip records, so this waits out an outage."""
+        while partitions:
+            self._lane.on_progress()
+            try:
+                found = self._consumer.committed(partitions, timeout=2)
+                problem = next((each.error for each in found if each.error), None)
+            except KafkaException as error:
+                problem = error.args[0]
+            if problem is None:
+                return found
+            if problem.code() in _MISSING_TOPIC or self._lane.closing.wait(0.2):
+                break
+            self._warn(problem)
+        return []
+
+    def _on_revoke(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+        # librdkafka commits what is stored as it lets go. A commit of our own could be refused mid-rebalance.
+        self._store()
+        self._forget({each.partition for each in partitions}, joined=True)
+
+    def _on_lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+        self._forget({each.partition for each in partitions}, joined=False)
+
+    def _forget(self, partitions: set[int], *, joined: bool) -> None:
+        self._revoked |= partitions
+        self._ledger.revoke(partitions)
+        self._lane.prefetch.keep_only(self._ledger.owns)
+        self._lane.on_membership(joined)
+
+    def _on_error(self, error: KafkaError) -> None:
+        if error.fatal():
+            self._fatal = error
+        else:
+            self._outage.note(error)
+
+    def _warn(self, error: KafkaError) -> None:
+        code, now = error.code(), time.monotonic()
+        if error.fatal() or code == KafkaError._FATAL:
+            self._fatal = error
+        elif code not in self._warned_at or now - self._warned_at[code] > _REPEAT_WARNING_SECONDS:
+            self._warned_at[code] = now
+            event = "kafka_topic_awaited" if code in _MISSING_TOPIC else "kafka_consumer_error"
+            _log.warning(event, topic=self._lane.topic, cause=self._options.describe(error))
+
+    def _at(self, partition: int, offset: int = OFFSET_BEGINNING) -> TopicPartition:
+        return TopicPartition(self._lane.topic, partition, offset)

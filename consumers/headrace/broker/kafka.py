@@ -1,0 +1,119 @@
+"""The `Broker` that speaks to Apache Kafka."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+
+from headrace.broker import lag, provision, reader
+from headrace.broker.admin import Admin
+from headrace.broker.producer import Sender
+from headrace.broker.source import KafkaSource
+from headrace.model import topics
+from headrace.model.errors import ConfigError, Unavailable
+from headrace.model.lag import GroupMember, PartitionLag
+from headrace.model.records import Outgoing, Position, Record, SendFailure
+from headrace.model.settings import Settings
+from headrace.model.sizing import TopicPlan
+
+_RETRY_SECONDS = 1
+_WATCH_SECONDS = 5
+
+
+class KafkaBroker:
+    """Use it from one event loop. It connects on first use."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._admin = Admin(settings)
+        self._sender = Sender(self._admin)
+        self._sources: list[KafkaSource] = []
+        self._watch: asyncio.Task[None] | None = None
+
+    async def ensure_topics(self) -> None:
+        while True:
+            try:
+                return await self.apply_topics([each for each in await self.plan_topics() if each.action == "create"])
+            except Unavailable as error:
+                if self._admin.closed:
+                    raise
+                self._admin.outage.began(str(error))
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def plan_topics(self) -> list[TopicPlan]:
+        """Every topic's size beside what the settings ask for. Raises Unavailable in an outage."""
+        return await self._admin.run(provision.plan, self._admin, self._settings)
+
+    async def apply_topics(self, plans: Sequence[TopicPlan]) -> None:
+        """Create and grow topics. Raises ConfigError, with what to ask for, if Kafka denies any of it."""
+        await self._admin.run(provision.apply, self._admin, self._settings, plans)
+
+    def subscribe(
+        self,
+        lane: str,
+        *,
+        on_assignment: Callable[[], None],
+        on_loss: Callable[[int, int], None],
+        first_offsets: Mapping[int, int] | None = None,
+    ) -> KafkaSource:
+        source = KafkaSource(self._admin, lane, on_assignment, on_loss, first_offsets or {})
+        self._sources = [each for each in self._sources if not each.closed] + [source]
+        if self._watch is None:
+            self._watch = asyncio.create_task(self._watch_partitions())
+        return source
+
+    async def send(self, records: Sequence[Outgoing], *, timeout_seconds: float = 30) -> list[Position | SendFailure]:
+        return await self._sender.send(records, timeout_seconds)
+
+    async def unread(self, lane: str) -> dict[int, range]:
+        return await self._admin.run(self._admin.unread, lane)
+
+    async def offsets(self, lane: str) -> dict[int, range]:
+        """Per partition, the offsets from the log's start to its end. A topic that does not exist has none."""
+        return await self._admin.run(self._admin.offsets, lane)
+
+    async def lanes(self) -> list[str]:
+        """Headrace's lanes, then those on users' own topics that this prefix has a group for."""
+        return [*topics.LANES, *await self._admin.run(lag.user_lanes, self._admin)]
+
+    async def lag(self, lanes: Sequence[str] | None = None, *, ages: bool = True) -> list[PartitionLag]:
+        """A row for each partition that exists. Ages cost a fetch from every partition that has LAG."""
+        return await self._admin.run(lag.lag, self._admin, await self.lanes() if lanes is None else lanes, ages)
+
+    async def members(self, lanes: Sequence[str]) -> dict[str, list[GroupMember]]:
+        """The members of each lane's group, including those with no partition."""
+        return await self._admin.run(lag.members, self._admin, lanes)
+
+    async def scan(self, lane: str, *, limit: int = 50, cursor: str | None = None) -> tuple[list[Record], str | None]:
+        """A page of records, newest first, and the cursor of the next page if there is one."""
+        return await self._admin.run(reader.scan, self._admin, lane, limit, cursor)
+
+    async def fetch(self, lane: str, partition: int, offset: int) -> Record | None:
+        return await self._admin.run(reader.fetch, self._admin, lane, partition, offset)
+
+    async def records(self, lane: str) -> AsyncIterator[Record]:
+        """Every record that exists now, oldest first within each partition, in bounded memory."""
+        found = reader.read(self._admin, {(lane, index): log for index, log in (await self.offsets(lane)).items()})
+        try:
+            while chunk := await self._admin.run(reader.next_chunk, found):
+                for record in chunk:
+                    yield record
+        finally:
+            # After a cancellation a thread may still be reading; it closes the consumer as it lets go.
+            with contextlib.suppress(Unavailable, ValueError):
+                await self._admin.run(found.close)
+
+    async def close(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+        await asyncio.gather(self._sender.close(), *(source.close() for source in self._sources))
+        self._admin.close()
+
+    async def _watch_partitions(self) -> None:
+        """A member whose own share is unchanged hears nothing of added partitions. This also notices an outage."""
+        while True:
+            sources = [source for source in self._sources if not source.closed]
+            with contextlib.suppress(Unavailable, ConfigError):
+                counts = await self._admin.run(self._admin.partition_counts, [source.lane for source in sources])
+                for source in sources:
+                    source.note_partition_count(counts.get(source.lane, 0))
+            await asyncio.sleep(_WATCH_SECONDS)
