@@ -1,0 +1,139 @@
+"""Connecting to MongoDB, and telling an outage from a refusal."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import parse_qs
+
+import structlog
+from pymongo import AsyncMongoClient
+from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
+
+from headrace.model.errors import ConfigError, Unavailable
+from headrace.store.database import Document
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+DUPLICATE_KEY = 11000
+# Repeating a request cannot mend these. Any other error is taken for an outage, which loses nothing.
+PERMANENT = {
+    2: "BadValue",
+    9: "FailedToParse",
+    14: "TypeMismatch",
+    15: "Overflow",
+    22: "InvalidBSON",
+    28: "PathNotViable",
+    40: "ConflictingUpdateOperators",
+    52: "DollarPrefixedFieldName",
+    53: "InvalidIdField",
+    54: "NotSingleValueField",
+    55: "InvalidDBRef",
+    56: "EmptyFieldName",
+    57: "DottedFieldName",
+    61: "ShardKeyNotFound",
+    66: "ImmutableField",
+    67: "CannotCreateIndex",
+    73: "InvalidNamespace",
+    85: "IndexOptionsConflict",
+    86: "IndexKeySpecsConflict",
+    121: "DocumentValidationFailure",
+    166: "CommandNotSupportedOnView",
+    171: "CannotIndexParallelArrays",
+    291: "NoQueryExecutionPlans",
+    292: "QueryExceededMemoryLimitNoDiskUseAllowed",
+    10334: "BSONObjectTooLarge",
+    17217: "DistinctTooLarge",
+    17280: "KeyTooLong",
+    17419: "DocumentTooLarge",
+    17420: "DocumentTooLarge",
+}
+
+# The driver interrupts requests to a server whose monitor has been silent for heartbeat + connect timeout.
+_PATIENT = {"serverSelectionTimeoutMS": 3000, "connectTimeoutMS": 5000, "heartbeatFrequencyMS": 2000}
+_IMPATIENT = {"serverSelectionTimeoutMS": 2500, "connectTimeoutMS": 2000, "heartbeatFrequencyMS": 1000}
+_MAX_PAUSE_SECONDS = 1.0
+_MAX_ANSWER_SECONDS = 640.0
+
+
+def open_client(uri: str, setting: str, *, patient: bool, **fixed: Any) -> AsyncMongoClient[Document]:
+    """Does no I/O. Timeouts that the URI sets win over ours; `setting` names the URI in errors."""
+    given = {name.lower() for name in parse_qs(uri.partition("?")[2])}
+    defaults = (_PATIENT if patient else _IMPATIENT) | {"maxIdleTimeMS": 120_000, "appname": "headrace"}
+    options: dict[str, Any] = {name: value for name, value in defaults.items() if name.lower() not in given}
+    try:
+        return AsyncMongoClient(uri, connect=False, retryReads=False, retryWrites=False, **options, **fixed)
+    except (PyMongoError, ValueError, TypeError, OSError) as error:
+        # The driver's message may quote the URI.
+        raise ConfigError(
+            f"{setting} is not a usable MongoDB URI ({type(error).__name__}): write it as "
+            "mongodb://user:password@host:27017/?replicaSet=name, percent-encode the password, "
+            "and check its options and the files that they name"
+        ) from None
+
+
+def name_error(error: Mapping[str, Any]) -> str:
+    """A server's error without its message, which may quote a document."""
+    code = error.get("code", 0)
+    return f"{error.get('codeName') or PERMANENT.get(code, 'server error')} (code {code})"
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OperationFailure):
+        return name_error({"code": error.code, **(error.details or {})})
+    if isinstance(error, ConnectionFailure):
+        # These name a host and a socket error, followed by a dump of the driver's state.
+        text = str(error)
+        for tail in (" (configured timeouts", ", Timeout:", ", full error"):
+            text = text.partition(tail)[0]
+        return text[:200]
+    return "no answer in time" if isinstance(error, TimeoutError) else type(error).__name__
+
+
+class Patience:
+    """Runs requests through outages, or turns an outage into Unavailable."""
+
+    def __init__(self, *, patient: bool) -> None:
+        self._patient = patient
+        self._down_since: float | None = None
+        self._waiting = 0
+
+    async def __call__(self, request: Callable[[], Awaitable[T]], *, writes: bool = False) -> T:
+        """An OperationFailure that comes out of this is permanent."""
+        started = time.monotonic()
+        # One connection can die silently while the server lives. The wait doubles, so a slow query gets through.
+        answer_seconds = 10.0 if self._patient else 60.0
+        pause_seconds = 0.05
+        waiting = False
+        try:
+            while True:
+                try:
+                    async with asyncio.timeout(answer_seconds):
+                        result = await request()
+                except (PyMongoError, OSError) as error:
+                    if isinstance(error, OperationFailure) and error.code in PERMANENT:
+                        raise
+                    if not self._patient and (writes or time.monotonic() - started > 0.3):
+                        raise Unavailable(f"MongoDB is unavailable: {describe(error)}") from None
+                    if isinstance(error, TimeoutError):
+                        answer_seconds = min(answer_seconds * 2, _MAX_ANSWER_SECONDS)
+                    if self._patient and not waiting:
+                        waiting = True
+                        self._note_outage(error)
+                else:
+                    # Reads may work while writes fail, so the outage ends with the last request that it held up.
+                    if self._down_since is not None and self._waiting == waiting:
+                        log.info("mongodb_recovered", after_seconds=round(time.monotonic() - self._down_since, 1))
+                        self._down_since = None
+                    return result
+                await asyncio.sleep(pause_seconds)
+                pause_seconds = min(pause_seconds * 2, _MAX_PAUSE_SECONDS)
+        finally:
+            self._waiting -= waiting
+
+    def _note_outage(self, error: BaseException) -> None:
+        self._waiting += 1
+        if self._down_since is None:
+            self._down_since = time.monotonic()
+            log.warning("mongodb_unavailable", cause=describe(error), action="retrying until it answers")

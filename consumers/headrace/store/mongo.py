@@ -1,0 +1,336 @@
+"""The Database protocol on MongoDB, in raw commands: the driver's bulk helpers spend Python on every document.
+
+A duplicate key is safe to read back. The server makes a write that failed wait for its write concern at the
+newest operation that it has applied, so the conflicting document is majority-committed when the answer comes.
+Reads name the time of the last acknowledged write, which keeps that true on a newly elected primary.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC
+from typing import Any
+
+from bson import Timestamp
+from bson.errors import InvalidDocument
+from pymongo import AsyncMongoClient, ReadPreference
+from pymongo.asynchronous.change_stream import AsyncChangeStream
+from pymongo.errors import DocumentTooLarge, OperationFailure, PyMongoError
+
+from headrace.model.errors import ConfigError, HeadraceError, Unavailable
+from headrace.model.settings import Settings
+from headrace.store.clock import ServerClock
+from headrace.store.connection import DUPLICATE_KEY, PERMANENT, Patience, describe, name_error, open_client
+from headrace.store.database import Document, Filter, Index, Inserted, Sort, Update, WriteRefused
+
+_DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
+# The server takes 100,000 writes a command, but the answer must have room for an error about each.
+_MAX_WRITES = 20_000
+_UNENCODABLE = (InvalidDocument, OverflowError, UnicodeEncodeError)
+_WATCH_WAIT_MS = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    version: str
+    topology: str  # "replica set", "sharded" or "standalone"
+    replica_set: str | None
+    primary: str | None
+    members: tuple[str, ...]
+    round_trip_ms: float
+    clock_skew_ms: int  # the server's clock minus this machine's
+
+
+class MongoDatabase:
+    def __init__(self, settings: Settings, *, patient: bool) -> None:
+        self._client = open_client(settings.mongo.uri, "mongo.uri", patient=patient)
+        _refuse_unsafe_options(self._client)
+        self._database = self._client[settings.mongo.database]
+        self._patiently = Patience(patient=patient)
+        self._clock = ServerClock()
+        self._written_at = Timestamp(0, 0)
+        self._read_concern: Document = {"level": "majority"}
+
+    def now_ms(self) -> int:
+        return self._clock.now_ms()
+
+    async def sync_clock(self) -> None:
+        await self._patiently(self._hello)
+
+    async def status(self) -> Status:
+        build = await self._patiently(lambda: self._database.command("buildInfo"))
+        hello, seconds = await self._patiently(self._hello)
+        return Status(
+            version=build["version"],
+            topology=_topology(hello),
+            replica_set=hello.get("setName"),
+            primary=hello.get("primary"),
+            members=tuple(host for kind in ("hosts", "passives", "arbiters") for host in hello.get(kind, ())),
+            round_trip_ms=round(seconds * 1000, 2),
+            clock_skew_ms=self.now_ms() - time.time_ns() // 1_000_000,
+        )
+
+    async def prepare(self, indexes: Sequence[Index]) -> None:
+        hello, _ = await self._patiently(self._hello)
+        if _topology(hello) == "standalone":
+            raise ConfigError(
+                "MongoDB is a standalone server, which has no majority writes or change streams: start mongod "
+                "with --replSet rs0 and run rs.initiate() once (one member is enough), or use `headrace stack up`"
+            )
+        wanted: dict[str, list[Document]] = {}
+        for index in indexes:
+            specification: Document = {"name": index.name, "key": dict.fromkeys(index.keys, 1)}
+            if index.only_with:
+                specification["partialFilterExpression"] = {index.only_with: {"$exists": True}}
+            wanted.setdefault(index.collection, []).append(specification)
+        for collection, specifications in wanted.items():
+            try:
+                await self._commit({"createIndexes": collection, "indexes": specifications})
+            except OperationFailure as error:
+                names = ", ".join(specification["name"] for specification in specifications)
+                raise ConfigError(
+                    f"MongoDB refused the indexes of `{collection}` ({names}): {describe(error)}. "
+                    "Drop the index that has the same name or keys, or give Headrace a database of its own"
+                ) from None
+
+    async def insert(self, collection: str, documents: Sequence[Document], *, ordered: bool = False) -> Inserted:
+        if ordered:
+            return await self._insert_in_order(collection, documents)
+        outcome = Inserted()
+        _, errors = await self._write("insert", collection, "documents", documents, ordered=False)
+        for error in errors:
+            _note(outcome, error["index"], error)
+        return outcome
+
+    async def update(self, collection: str, updates: Sequence[Update]) -> int:
+        """An upsert whose `_id` exists but does not match counts as no match. Those after a refusal are not applied."""
+        statements = []
+        for where, change, upsert, index in updates:
+            statement = {"q": where, "u": change, "upsert": upsert, "multi": type(where.get("_id")) is not str}
+            if hint := index or _id_index(where):
+                statement["hint"] = hint
+            statements.append(statement)
+        total, collided = 0, None
+        while statements:
+            count, errors = await self._write("update", collection, "updates", statements, ordered=True)
+            total += count
+            if not errors:
+                break
+            if errors[0]["code"] != DUPLICATE_KEY:
+                raise WriteRefused(f"MongoDB refused an update of `{collection}`: {name_error(errors[0])}")
+            # It may have raced with the insert of a document that it matches, so it gets a second try.
+            position = errors[0]["index"]
+            again = statements[position] is collided
+            collided = statements[position]
+            statements = statements[position + again :]
+        return total
+
+    async def delete(self, collection: str, filters: Sequence[Filter]) -> int:
+        statements = [{"q": where, "limit": 0} | _hint(where, None) for where in filters]
+        count, errors = await self._write("delete", collection, "deletes", statements, ordered=True)
+        if errors:
+            raise WriteRefused(f"MongoDB refused a delete from `{collection}`: {name_error(errors[0])}")
+        return count
+
+    async def find(
+        self,
+        collection: str,
+        where: Filter,
+        *,
+        fields: Sequence[str] | None = None,
+        sort: Sort | None = None,
+        limit: int = 0,
+        index: str | None = None,
+    ) -> list[Document]:
+        # Without a batch size the first answer stops at 101 documents.
+        command = {"find": collection, "filter": where, "batchSize": 1_000_000} | _hint(where, index)
+        if fields is not None:
+            command["projection"] = dict.fromkeys(("_id", *fields), 1)
+        if sort:
+            command["sort"] = dict(sort)
+        if limit:
+            command["limit"] = limit
+        return await self._read(collection, command)
+
+    async def distinct(self, collection: str, name: str, where: Filter, *, index: str | None = None) -> list[Any]:
+        command = {"distinct": collection, "key": name, "query": where} | _hint(where, index)
+        values: list[Any] = (await self._read(collection, command, cursor=False))[0]["values"]
+        return values
+
+    async def count(self, collection: str, where: Filter, *, limit: int = 0, index: str | None = None) -> int:
+        # The count command cannot read at majority.
+        pipeline = [{"$match": where}, *([{"$limit": limit}] if limit else []), {"$count": "n"}]
+        command = {"aggregate": collection, "pipeline": pipeline, "cursor": {}} | _hint(where, index)
+        return sum(row["n"] for row in await self._read(collection, command))
+
+    @asynccontextmanager
+    async def watch(self, marks: Mapping[str, str]) -> AsyncIterator[AsyncIterator[tuple[str, str]]]:
+        marked = [
+            {"ns.coll": collection, "operationType": operation, f"{image}.{name}": {"$exists": True}}
+            for collection, name in marks.items()
+            for operation, image in (("insert", "fullDocument"), ("update", "updateDescription.updatedFields"))
+        ]
+        pipeline: list[Document] = [
+            {"$match": {"ns.coll": {"$in": list(marks)}}},
+            {"$match": {"$or": marked}},
+            {"$project": {"ns.coll": 1, "documentKey._id": 1, "operationType": 1}},
+        ]
+        stream = await self._patiently(lambda: self._database.watch(pipeline, max_await_time_ms=_WATCH_WAIT_MS))
+        try:
+            yield _Marks(stream)
+        finally:
+            with suppress(PyMongoError, TimeoutError):
+                async with asyncio.timeout(1):
+                    await stream.close()
+
+    async def close(self) -> None:
+        # Closing ends the server's sessions first, which waits in an outage. A second call skips that.
+        for _ in range(2):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await self._client.close()
+
+    async def _hello(self) -> tuple[Document, float]:
+        asked = time.monotonic()
+        hello = await self._database.command("hello")
+        answered = time.monotonic()
+        self._clock.correct(round(hello["localTime"].replace(tzinfo=UTC).timestamp() * 1000), asked, answered)
+        return hello, answered - asked
+
+    async def _insert_in_order(self, collection: str, documents: Sequence[Document]) -> Inserted:
+        outcome = Inserted()
+        pending = list(range(len(documents)))
+        while pending:
+            # Each error costs a round trip, so ids that are repeated or known to be stored are not sent.
+            firsts: dict[Any, int] = {}
+            for position in pending:
+                firsts.setdefault(documents[position]["_id"], position)
+            ids, sent = list(firsts), list(firsts.values())
+            _, errors = await self._write("insert", collection, "documents", [documents[p] for p in sent], ordered=True)
+            stop = errors[0]["index"] if errors else len(sent)
+            stored = set(ids[:stop])
+            if errors:
+                _note(outcome, sent[stop], errors[0])
+                if errors[0]["code"] == DUPLICATE_KEY and (rest := ids[stop + 1 :][:_MAX_WRITES]):
+                    stored.update(row["_id"] for row in await self.find(collection, {"_id": {"$in": rest}}, fields=()))
+            settled = set(sent[: stop + 1])
+            pending = [position for position in pending if position not in settled]
+            outcome.duplicates += [position for position in pending if documents[position]["_id"] in stored]
+            pending = [position for position in pending if documents[position]["_id"] not in stored]
+        outcome.duplicates.sort()
+        return outcome
+
+    async def _write(
+        self, verb: str, collection: str, key: str, items: Sequence[Any], *, ordered: bool
+    ) -> tuple[int, list[Document]]:
+        """Returns the count and the permanent errors. A batch that cannot go as one is halved until it can."""
+        if not items:
+            return 0, []
+        if len(items) <= _MAX_WRITES:
+            try:
+                answer = await self._commit({verb: collection, "ordered": ordered, key: items})
+                return answer["n"], answer.get("writeErrors", [])
+            except OperationFailure as error:
+                failure = {"code": error.code}
+            except _UNENCODABLE as error:
+                failure = {"code": 10334 if isinstance(error, DocumentTooLarge) else 22}
+            if len(items) == 1:
+                return 0, [{"index": 0, **failure}]
+        half = len(items) // 2
+        count, errors = await self._write(verb, collection, key, items[:half], ordered=ordered)
+        if errors and ordered:
+            return count, errors
+        more, later = await self._write(verb, collection, key, items[half:], ordered=ordered)
+        return count + more, errors + [error | {"index": error["index"] + half} for error in later]
+
+    async def _commit(self, command: Document) -> Document:
+        async def attempt() -> Document:
+            # The driver writes its session into the command, so each attempt gets a copy.
+            answer = await self._database.command({**command, "writeConcern": _DURABLE})
+            if unknown := answer.get("writeConcernError"):
+                raise OperationFailure("", None, unknown)
+            for error in answer.get("writeErrors", ()):
+                if error["code"] != DUPLICATE_KEY and error["code"] not in PERMANENT:
+                    raise OperationFailure("", None, error)
+            return answer
+
+        answer = await self._patiently(attempt, writes=True)
+        if (written_at := answer.get("operationTime")) and written_at > self._written_at:
+            self._written_at = written_at
+            self._read_concern = {"level": "majority", "afterClusterTime": written_at}
+        return answer
+
+    async def _read(self, collection: str, command: Document, *, cursor: bool = True) -> list[Document]:
+        async def attempt() -> list[Document]:
+            request = {**command, "readConcern": self._read_concern}
+            if cursor:
+                return await (await self._database.cursor_command(request)).to_list()
+            return [await self._database.command(request)]
+
+        try:
+            return await self._patiently(attempt)
+        except OperationFailure as error:
+            through = f" through the index `{command['hint']}`" if "hint" in command else ""
+            raise HeadraceError(f"MongoDB refused to read `{collection}`{through}: {describe(error)}") from None
+
+
+class _Marks:
+    def __init__(self, stream: AsyncChangeStream[Document]) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> "_Marks":
+        return self
+
+    async def __anext__(self) -> tuple[str, str]:
+        try:
+            while self._stream.alive:
+                async with asyncio.timeout(_WATCH_WAIT_MS / 1000 * 3):
+                    change = await self._stream.try_next()
+                if change and "documentKey" in change:
+                    return change["ns"]["coll"], change["documentKey"]["_id"]
+        except (PyMongoError, OSError) as error:
+            raise Unavailable(f"MongoDB's change stream broke: {describe(error)}") from None
+        raise Unavailable("MongoDB ended the change stream")
+
+
+def _note(outcome: Inserted, position: int, error: Document) -> None:
+    if error["code"] == DUPLICATE_KEY:
+        outcome.duplicates.append(position)
+    else:
+        outcome.refused[position] = name_error(error)
+
+
+def _id_index(where: Filter) -> str | None:
+    """Naming the index spares the planner its trials, which it runs for each branch of an `$or`."""
+    if "_id" in where:
+        by_id = where["_id"]
+        return "_id_" if type(by_id) is dict and ("$in" in by_id or len(where) == 1) else None
+    return "_id_" if "$or" in where and all("_id" in branch for branch in where["$or"]) else None
+
+
+def _hint(where: Filter, index: str | None) -> Document:
+    hint = index or _id_index(where)
+    return {"hint": hint} if hint else {}
+
+
+def _topology(hello: Document) -> str:
+    if hello.get("msg") == "isdbgrid":
+        return "sharded"
+    return "replica set" if "setName" in hello or hello.get("isreplicaset") else "standalone"
+
+
+def _refuse_unsafe_options(client: AsyncMongoClient[Document]) -> None:
+    concern = client.write_concern.document
+    for option, unsafe in (
+        ("w", concern.get("w", "majority") != "majority"),
+        ("journal", concern.get("j") is False),
+        ("readPreference", client.read_preference != ReadPreference.PRIMARY),
+        ("readConcernLevel", client.read_concern.level not in (None, "majority")),
+    ):
+        if unsafe:
+            raise ConfigError(
+                f"mongo.uri sets `{option}` to a value under which a failover could lose or repeat work: remove the "
+                "option. Headrace writes with w=majority and journal=true, and reads at majority from the primary"
+            )
