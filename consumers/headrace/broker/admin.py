@@ -125,8 +125,8 @@ class Admin:
         """Per lane and partition, the offsets from the log's start to its end."""
         wanted = [TopicPartition(self.topic(lane), index) for lane, count in counts.items() for index in range(count)]
         # In this order, so that a start is never past its end.
-        starts = self._list_offsets(wanted, OffsetSpec.earliest())
-        ends = self._list_offsets(wanted, OffsetSpec.latest())
+        starts = self._list_offsets(wanted, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+        ends = self._list_offsets(wanted, OffsetSpec.latest())  # type: ignore[no-untyped-call]
         return {
             lane: {p: range(starts[self.topic(lane), p], ends[self.topic(lane), p]) for p in range(count)}
             for lane, count in counts.items()

@@ -37,7 +37,7 @@ _PRODUCER: Config = {
     "queue.buffering.max.kbytes": 32 * 1024,
 }
 _CONSUMER: Config = {
-    "auto.commit.interval.ms": 250,
+    "auto.commit.interval.ms": 400,
     "queued.min.messages": 2000,
     "queued.max.messages.kbytes": 2048,
     "fetch.queue.backoff.ms": 25,

@@ -1,110 +1,28 @@
 """Sending, with an outcome for every record from its delivery report."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-import structlog
-from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka import KafkaException
 
 from headrace.broker.admin import Admin
 from headrace.broker.options import BATCH_BYTES
-from headrace.broker.prefetch import wake
-from headrace.model.records import Outgoing, Position, SendFailure
+from headrace.broker.reports import Connection, Delivery, Outcome
+from headrace.model.records import Outgoing, SendFailure
 
-_log = structlog.get_logger(__name__)
-_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _RECORDS_PER_TURN = 1000
 _FULL_QUEUE_SECONDS = 0.005
 _CLOSED = SendFailure("the connection to Kafka was closed")
-
-Outcome = Position | SendFailure
-
-
-class _Delivery:
-    """The outcomes of one call to `send`."""
-
-    __slots__ = ("finished", "outcomes", "pending")
-
-    def __init__(self, count: int, finished: asyncio.Future[None]) -> None:
-        self.outcomes: list[Outcome | None] = [None] * count
-        self.pending = count
-        self.finished = finished
-
-    def finish(self) -> None:
-        if not self.finished.done():
-            self.finished.set_result(None)
-
-
-class _Connection:
-    """A producer, and the thread that waits for its delivery reports."""
-
-    def __init__(self, admin: Admin, loop: asyncio.AbstractEventLoop) -> None:
-        self.broken = False
-        self._admin = admin
-        self._loop = loop
-        self._reports: list[tuple[_Delivery, int, Outcome]] = []
-        self._closing = False
-        self.producer = admin.options.create(Producer, admin.options.producer() | {"error_cb": self._on_error})
-        threading.Thread(target=self._serve, name="kafka-reports", daemon=True).start()
-
-    def close(self) -> None:
-        self._closing = True
-
-    def failure(self, error: KafkaError) -> SendFailure:
-        if error.fatal() or error.code() == KafkaError._FATAL:
-            self.broken = True
-        return SendFailure(self._admin.options.describe(error), too_large=error.code() in _TOO_LARGE)
-
-    def report(self, delivery: _Delivery, index: int, error: KafkaError | None, message: Any) -> None:
-        if error is not None:
-            self._reports.append((delivery, index, self.failure(error)))
-        else:
-            # Kafka gives no offset for a retry that it already had.
-            offset = message.offset()
-            self._reports.append((delivery, index, Position(message.partition(), -1 if offset is None else offset)))
-
-    def _serve(self) -> None:
-        while not self._closing:
-            try:
-                self.producer.poll(0.5)
-            except KafkaException as error:
-                self._on_error(error.args[0])
-            self._hand_over()
-        self.producer.purge()
-        self.producer.poll(0)
-        self._hand_over()
-
-    def _hand_over(self) -> None:
-        if self._reports:
-            reports, self._reports = self._reports, []
-            wake(self._loop, _settle, reports)
-
-    def _on_error(self, error: KafkaError) -> None:
-        if error.fatal():
-            self.broken = True
-            _log.warning("kafka_producer_replaced", cause=self._admin.options.describe(error))
-        else:
-            self._admin.outage.note(error)
-
-
-def _settle(reports: list[tuple[_Delivery, int, Outcome]]) -> None:
-    for delivery, index, outcome in reports:
-        delivery.outcomes[index] = outcome
-        delivery.pending -= 1
-        if not delivery.pending:
-            delivery.finish()
 
 
 class Sender:
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._alone = asyncio.Lock()
-        self._waiting: set[_Delivery] = set()
+        self._waiting: set[Delivery] = set()
         self._closed = False
 
     async def send(self, records: Sequence[Outgoing], timeout_seconds: float) -> list[Outcome]:
@@ -138,7 +56,7 @@ class Sender:
             if connection is None:
                 return [_CLOSED] * len(records)
         loop = asyncio.get_running_loop()
-        delivery = _Delivery(len(records), loop.create_future())
+        delivery = Delivery(len(records), loop.create_future())
         timer = loop.call_later(timeout_seconds, delivery.finish)
         self._waiting.add(delivery)
         try:
@@ -153,7 +71,7 @@ class Sender:
             connection.producer.purge(in_queue=True, in_flight=False, blocking=False)
         return [outcome or self._unanswered(records[index]) for index, outcome in enumerate(delivery.outcomes)]
 
-    async def _enqueue(self, connection: _Connection, records: Sequence[Outgoing], delivery: _Delivery) -> None:
+    async def _enqueue(self, connection: Connection, records: Sequence[Outgoing], delivery: Delivery) -> None:
         produce: Callable[..., None] = connection.producer.produce
         topic, report = self._admin.topic, connection.report
         index = 0
@@ -172,12 +90,12 @@ class Sender:
                 await asyncio.sleep(_FULL_QUEUE_SECONDS)
                 continue
             except KafkaException as error:
-                _settle([(delivery, index, connection.failure(error.args[0]))])
+                delivery.settle(index, connection.failure(error.args[0]))
             index += 1
             if index % _RECORDS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
-    async def _connect(self) -> _Connection | None:
+    async def _connect(self) -> Connection | None:
         async with self._connecting:
             if self._closed:
                 return None
@@ -186,7 +104,7 @@ class Sender:
                 self._connection = None
             if self._connection is None:
                 # Making a client reads certificates, which is too slow for the event loop.
-                self._connection = await self._admin.run(_Connection, self._admin, asyncio.get_running_loop())
+                self._connection = await self._admin.run(Connection, self._admin, asyncio.get_running_loop())
             return self._connection
 
     def _unanswered(self, record: Outgoing) -> SendFailure:

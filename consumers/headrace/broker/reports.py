@@ -1,0 +1,132 @@
+"""A producer, and the way that its delivery reports reach the event loop.
+
+A thread waits for reports, so that none waits for a timer. But the client gives up the GIL between any two, and
+a thread that competes with a busy loop takes milliseconds to get it back. So when reports come in numbers the
+thread stands aside and the loop collects them itself.
+"""
+
+import asyncio
+import threading
+from typing import Any
+
+import structlog
+from confluent_kafka import KafkaError, KafkaException, Producer
+
+from headrace.broker.admin import Admin
+from headrace.broker.prefetch import wake
+from headrace.model.records import Position, SendFailure
+
+_log = structlog.get_logger(__name__)
+_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_REPORTS_ON_THREAD = 2
+_REPORTS_ON_LOOP = 1000
+_WAIT_SECONDS = 0.5
+
+Outcome = Position | SendFailure
+
+
+class Delivery:
+    """The outcomes of one call to `send`. They belong to the event loop."""
+
+    __slots__ = ("finished", "outcomes", "pending")
+
+    def __init__(self, count: int, finished: asyncio.Future[None]) -> None:
+        self.outcomes: list[Outcome | None] = [None] * count
+        self.pending = count
+        self.finished = finished
+
+    def settle(self, index: int, outcome: Outcome) -> None:
+        self.outcomes[index] = outcome
+        self.pending -= 1
+        if not self.pending:
+            self.finish()
+
+    def finish(self) -> None:
+        if not self.finished.done():
+            self.finished.set_result(None)
+
+
+_Reports = list[tuple[Delivery, int, Outcome]]
+
+
+class _Enough(Exception):
+    """Raised in a callback, it ends `poll` and leaves the other reports queued."""
+
+
+class Connection:
+    def __init__(self, admin: Admin, loop: asyncio.AbstractEventLoop) -> None:
+        self.broken = False
+        self._admin = admin
+        self._loop = loop
+        # The thread and the loop take turns to poll, so these need no lock.
+        self._reports: _Reports = []
+        self._limit = 0
+        self._threads_turn = threading.Event()
+        self._threads_turn.set()
+        self._closing = False
+        self.producer = admin.options.create(Producer, admin.options.producer() | {"error_cb": self._on_error})
+        threading.Thread(target=self._watch, name="kafka-reports", daemon=True).start()
+
+    def close(self) -> None:
+        """Whatever is still unanswered fails."""
+        self._closing = True
+
+    def failure(self, error: KafkaError) -> SendFailure:
+        if error.fatal() or error.code() == KafkaError._FATAL:
+            self.broken = True
+        return SendFailure(self._admin.options.describe(error), too_large=error.code() in _TOO_LARGE)
+
+    def report(self, delivery: Delivery, index: int, error: KafkaError | None, message: Any) -> None:
+        if error is not None:
+            self._reports.append((delivery, index, self.failure(error)))
+        else:
+            # Kafka may give no offset for a retry that it already had.
+            offset = message.offset()
+            self._reports.append((delivery, index, Position(message.partition(), -1 if offset is None else offset)))
+        if len(self._reports) == self._limit:
+            raise _Enough
+
+    def _poll(self, seconds: float, limit: int) -> _Reports:
+        self._reports, self._limit = [], limit
+        try:
+            self.producer.poll(seconds)
+        except _Enough:
+            pass
+        except KafkaException as error:
+            self._on_error(error.args[0])
+        return self._reports
+
+    def _watch(self) -> None:
+        while not self._loop.is_closed():
+            if not self._threads_turn.wait(_WAIT_SECONDS):
+                continue
+            if self._closing:
+                break
+            reports = self._poll(_WAIT_SECONDS, _REPORTS_ON_THREAD)
+            if len(reports) >= _REPORTS_ON_THREAD:
+                self._threads_turn.clear()
+                wake(self._loop, self._collect, reports)
+            elif reports:
+                wake(self._loop, _settle, reports)
+        self.producer.purge()
+        wake(self._loop, _settle, self._poll(0, limit=0))
+
+    def _collect(self, earlier: _Reports) -> None:
+        reports = self._poll(0, _REPORTS_ON_LOOP)
+        _settle(earlier + reports)
+        if len(reports) >= _REPORTS_ON_LOOP:
+            self._loop.call_soon(self._collect, [])
+        else:
+            self._threads_turn.set()
+
+    def _on_error(self, error: KafkaError) -> None:
+        if error.fatal():
+            self.broken = True
+            _log.warning("kafka_producer_replaced", cause=self._admin.options.describe(error))
+        else:
+            self._admin.outage.note(error)
+
+
+def _settle(reports: _Reports) -> None:
+    for delivery, index, outcome in reports:
+        delivery.settle(index, outcome)
