@@ -1,0 +1,1 @@
+"""Measurements of Headrace, alone and beside its peers. `python -m benchmarks --help` lists them."""

@@ -1,0 +1,106 @@
+"""Runs engines in turn on the same workloads."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import measure
+from benchmarks.engines import ENGINES
+from benchmarks.engines.base import Engine
+from benchmarks.results import Results
+from benchmarks.services import Services, services
+from benchmarks.workloads import HEADLINE, WORKLOADS, Workload
+
+_HEADLINE_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    engines: Sequence[str]
+    workloads: Sequence[Workload]
+    repeats: int
+    seconds: float
+    # Measure the backlog and latency of every workload, not only of the headline.
+    thorough: bool = False
+    processes: int | None = None
+
+    def seconds_for(self, workload: Workload) -> float:
+        return self.seconds * (_HEADLINE_FACTOR if workload.name == HEADLINE else 1)
+
+    def in_depth(self, workload: Workload) -> bool:
+        return self.thorough or workload.name == HEADLINE
+
+    def minutes(self) -> float:
+        """A rough forecast: the samples, their warm-ups and checks, and the engines' starts."""
+        loads = [load for name in self.engines for load in self.workloads if ENGINES[name].runs(load)]
+        samples = sum(
+            self.seconds_for(load) * (self.repeats * (3 if self.in_depth(load) else 1) + 0.7) for load in loads
+        )
+        return (samples * 1.1 + 8 * len(self.engines)) / 60
+
+
+async def _measure(engine: Engine, workload: Workload, plan: Plan, cell: dict[str, Any]) -> None:
+    seconds = plan.seconds_for(workload)
+    guide = await measure.warm_up(engine, workload, seconds)
+    cell["end_to_end"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats)
+    if plan.in_depth(workload):
+        if engine.holds_backlog:
+            guide = cell["end_to_end"]["samples"][-1]
+            cell["backlog"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats, backlog=True)
+        cell["latency"] = await measure.latency(engine, workload, seconds * plan.repeats / 2)
+
+
+async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Services | None, results: Results) -> None:
+    """Start the engine and take workloads from `pending` until none is left or one fails."""
+    record = results.data["engines"][name]
+    async with AsyncExitStack() as cleanup:
+        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="headrace-bench-")))
+        engine = ENGINES[name].load()(cleanup, directory, on, plan.processes)
+        await engine.start()
+        record["versions"] = engine.versions
+        await measure.batch(engine, WORKLOADS[HEADLINE], 40, plan.seconds)  # Connections and partitions come up.
+        await measure.warm_up(engine, WORKLOADS[HEADLINE], plan.seconds * 2)
+        while pending:
+            workload, began = pending.pop(0), time.monotonic()
+            cell = record["workloads"][workload.name] = {}
+            psutil.cpu_percent()
+            try:
+                await _measure(engine, workload, plan, cell)
+            except Exception as error:
+                # Its unfinished runs would burden the next workload, so the engine is started afresh.
+                cell["error"] = f"{type(error).__name__}: {error}"
+                print(f"{name:13}{workload.name:15}failed: {cell['error']}", flush=True)
+                return
+            finally:
+                cell["machine_cpu_percent"] = psutil.cpu_percent()
+                results.save()
+            rate = cell["end_to_end"]["runs_per_second"]
+            print(f"{name:13}{workload.name:15}{rate:10,.1f} runs/s  ({time.monotonic() - began:.0f} s)", flush=True)
+
+
+async def compare(plan: Plan, results: Results) -> bool:
+    """Returns whether everything was measured. One engine's failure does not stop the others."""
+    print(f"This takes about {plan.minutes():.0f} min; results go to {results.path}", flush=True)
+    results.save(repeats=plan.repeats, seconds=plan.seconds, processes=plan.processes, engines={})
+    for on_kafka in (True, False):
+        names = [name for name in plan.engines if ENGINES[name].on_kafka == on_kafka]
+        with ExitStack() as stack:
+            on = stack.enter_context(services()) if on_kafka and names else None
+            for name in names:
+                record = results.data["engines"][name] = {"label": ENGINES[name].label, "workloads": {}}
+                pending = [workload for workload in plan.workloads if ENGINES[name].runs(workload)]
+                try:
+                    while pending:
+                        await _run_engine(name, pending, plan, on, results)
+                except Exception as error:
+                    record["error"] = f"{type(error).__name__}: {error}"
+                    print(f"{name} could not be run: {record['error']}", flush=True)
+                results.save()
+    records = results.data["engines"].values()
+    return not any("error" in part for record in records for part in (record, *record["workloads"].values()))

@@ -1,0 +1,137 @@
+"""DBOS on PostgreSQL: through a queue, which like Kafka accepts work for later, and by direct calls."""
+
+import asyncio
+import os
+import pickle
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import sqlalchemy
+from dbos import DBOSClient, EnqueueOptions
+
+from benchmarks import tools
+from benchmarks.engines.base import Engine
+from benchmarks.engines.dbos_app import QUEUE, READY, VERSION, is_async
+from benchmarks.processes import HOST, Child, free_ports
+from benchmarks.workloads import SIGNAL, Job, Workload, approval
+
+_ENQUEUED_TOGETHER = 20
+# fsync and synchronous_commit keep their defaults, which are on.
+_SETTINGS = ("shared_buffers=512MB", "max_wal_size=4GB", "max_connections=200", "unix_socket_directories=")
+_FINISHED = sqlalchemy.text(
+    "SELECT count(*) FROM dbos.workflow_status WHERE workflow_uuid BETWEEN :first AND :last"
+    " AND status IN ('SUCCESS', 'ERROR')"
+)
+
+
+class _Dbos(Engine):
+    mode: str
+
+    async def _start_postgresql(self) -> str:
+        data = self.directory / "data"
+        data.mkdir(mode=0o700)
+        account: dict[str, Any] = {}
+        prefix = None
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root, and another user cannot reach root's tools directory.
+            nobody = pwd.getpwnam("nobody")
+            account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            prefix = self.directory / "postgresql"
+            self.directory.chmod(0o755)
+            shutil.chown(data, nobody.pw_uid, nobody.pw_gid)
+        programs = await tools.conda_package("postgresql", tools.POSTGRESQL_VERSION, prefix)
+        initdb = [programs / "initdb", "-D", data, "-U", "bench", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
+        setup = self.spawn("initdb", initdb, cwd=data, **account)
+        if setup.process.wait():
+            raise setup.failure("failed")
+        (port,) = free_ports(1)
+        command = [programs / "postgres", "-D", data, "-h", HOST, "-p", port, *(f"--{each}" for each in _SETTINGS)]
+        server = self.spawn("postgres", command, cwd=data, **account)
+        # Unlike SIGKILL, an immediate shutdown frees the shared memory.
+        self.cleanup.callback(server.process.wait)
+        self.cleanup.callback(server.process.send_signal, signal.SIGQUIT)
+        server.wait_for_log("ready to accept connections")
+        self.servers = {"postgresql": [server.pid]}
+        return f"postgresql+psycopg://bench@{HOST}:{port}/bench"
+
+    async def start(self) -> None:
+        self._url = await self._start_postgresql()
+        command = [sys.executable, "-m", "benchmarks.engines.dbos_app", self.mode, self._url]
+        for number in range(self.processes or 2):
+            self.workers.append(self.spawn(f"dbos-{number}", command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            self.workers[-1].wait_for_log(READY)
+        self.versions = {"dbos": version("dbos"), "postgresql": tools.POSTGRESQL_VERSION}
+
+
+class DbosQueued(_Dbos):
+    mode = "queued"
+
+    async def start(self) -> None:
+        await super().start()
+        self._client = await asyncio.to_thread(DBOSClient, system_database_url=self._url)
+        self._sql = sqlalchemy.create_engine(self._url)
+        self.cleanup.callback(self._client.destroy)
+        self.cleanup.callback(self._sql.dispose)
+
+    def _enqueue(self, workload: Workload, jobs: Sequence[Job]) -> None:
+        name = "concurrent" if is_async(workload) else "blocking"
+        for first in range(0, len(jobs), _ENQUEUED_TOGETHER):
+            with self._sql.begin() as connection:
+                for job in jobs[first : first + _ENQUEUED_TOGETHER]:
+                    options = EnqueueOptions(
+                        workflow_name=name, queue_name=QUEUE, workflow_id=job.id, app_version=VERSION
+                    )
+                    self._client.enqueue_in_transaction(connection, options, workload.name, job.value)
+                    if workload.shape == "order":
+                        self._client.send_in_transaction(connection, job.id, approval(job), SIGNAL)
+
+    async def submit(self, workload: Workload, jobs: Sequence[Job]) -> None:
+        await asyncio.to_thread(self._enqueue, workload, jobs)
+
+    async def wait(self, workload: Workload, jobs: Sequence[Job]) -> None:
+        ids = {"first": jobs[0].id, "last": jobs[-1].id}
+        with self._sql.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            await self.poll(lambda: connection.execute(_FINISHED, ids).scalar_one(), len(jobs))
+
+    async def results(self, jobs: Sequence[Job]) -> Sequence[object]:
+        runs = await self._client.list_workflows_async(workflow_ids=[job.id for job in jobs], load_input=False)
+        return [run.error or run.output for run in sorted(runs, key=lambda run: run.workflow_id)]
+
+    async def one(self, workload: Workload, job: Job) -> object:
+        await self.submit(workload, [job])
+        handle: Any = await self._client.retrieve_workflow_async(job.id)
+        return await handle.get_result(polling_interval_sec=0.005)
+
+
+class DbosDirect(_Dbos):
+    mode = "direct"
+    holds_backlog = False
+
+    @staticmethod
+    def _call(worker: Child, workload: Workload, jobs: Sequence[Job]) -> list[object]:
+        assert worker.process.stdin and worker.process.stdout
+        pickle.dump((workload, jobs), worker.process.stdin)
+        worker.process.stdin.flush()
+        try:
+            return list(pickle.load(worker.process.stdout))
+        except EOFError:
+            raise worker.failure("stopped") from None
+
+    async def submit(self, workload: Workload, jobs: Sequence[Job]) -> None:
+        size = -(-len(jobs) // len(self.workers))
+        shares = zip(self.workers, (jobs[first : first + size] for first in range(0, len(jobs), size)), strict=False)
+        self._calls = asyncio.gather(
+            *(asyncio.to_thread(self._call, child, workload, share) for child, share in shares)
+        )
+
+    async def wait(self, workload: Workload, jobs: Sequence[Job]) -> None:
+        await self._calls
+
+    async def results(self, jobs: Sequence[Job]) -> Sequence[object]:
+        return [result for share in await self._calls for result in share]

@@ -1,0 +1,107 @@
+"""Samples of one started engine on one workload. Every result is checked."""
+
+import asyncio
+import gc
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.engines.base import Engine
+from benchmarks.processes import BenchmarkError, Meter, frozen
+from benchmarks.workloads import Job, Workload
+
+_FEWEST_RUNS = 4
+_MOST_RUNS = 200_000
+_FEWEST_LATENCIES = 20
+_PATIENCE_SECONDS = 60
+
+Sample = dict[str, Any]
+
+
+def check(workload: Workload, jobs: Sequence[Job], results: Sequence[object]) -> None:
+    if len(results) != len(jobs):
+        raise BenchmarkError(f"{len(jobs)} runs were started, and {len(results)} results are stored")
+    for job, result in zip(jobs, results, strict=True):
+        if not workload.accepts(job, result):
+            raise BenchmarkError(f"Run {job.id} has a wrong result: {result!r:.200}")
+
+
+async def batch(engine: Engine, workload: Workload, runs: int, seconds: float, *, backlog: bool = False) -> Sample:
+    """Time `runs` from the first start, or for a backlog from the workers' release, to the last result stored."""
+    jobs = workload.jobs(runs)
+    gc.freeze()  # Otherwise the client is charged for collections that walk over the jobs.
+    async with asyncio.timeout(_PATIENCE_SECONDS + 10 * seconds):
+        meter = Meter(engine.components)
+        if backlog:
+            with frozen([worker.pid for worker in engine.workers]):
+                await engine.submit(workload, jobs)
+                meter.__enter__()  # The clock starts before the workers do.
+            await engine.wait(workload, jobs)
+            meter.__exit__()
+        else:
+            with meter:
+                await engine.run(workload, jobs)
+        check(workload, jobs, await engine.results(jobs))
+    gc.unfreeze()
+    cpu = {name: round(used * 1000 / runs, 4) for name, used in meter.cpu_seconds.items()}
+    return {
+        "runs": runs,
+        "seconds": round(meter.seconds, 4),
+        "runs_per_second": runs / meter.seconds,
+        "cpu_ms_per_run": cpu,
+    }
+
+
+def _runs_for(seconds: float, sample: Sample) -> int:
+    return min(max(round(sample["runs_per_second"] * seconds), _FEWEST_RUNS), _MOST_RUNS)
+
+
+async def warm_up(engine: Engine, workload: Workload, seconds: float) -> Sample:
+    """Grow a batch until it is long enough to tell the rate."""
+    runs = _FEWEST_RUNS
+    while True:
+        sample = await batch(engine, workload, runs, seconds)
+        # A batch that only waited for its steps says nothing about how many can wait at once.
+        if sample["seconds"] >= seconds / 5 + 2 * workload.wait_seconds or runs == _MOST_RUNS:
+            return sample
+        runs = min(max(runs * 2, _runs_for(seconds / 3, sample)), _MOST_RUNS)
+
+
+async def throughput(
+    engine: Engine, workload: Workload, guide: Sample, seconds: float, repeats: int, *, backlog: bool = False
+) -> dict[str, Any]:
+    """Medians of `repeats` samples. Each is sized from the one before, and the first from `guide`."""
+    samples: list[Sample] = []
+    while len(samples) < repeats:
+        guide = await batch(engine, workload, _runs_for(seconds, guide), seconds, backlog=backlog)
+        # In a sample much shorter than intended, the ramp at either end understates the rate.
+        if guide["seconds"] >= seconds / 2 or guide["runs"] == _MOST_RUNS:
+            samples.append(guide)
+    cpu = [sample["cpu_ms_per_run"] for sample in samples]
+    return {
+        "runs_per_second": statistics.median(sample["runs_per_second"] for sample in samples),
+        "cpu_ms_per_run": {name: statistics.median(each[name] for each in cpu) for name in cpu[0]},
+        "samples": samples,
+    }
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    """By nearest rank, so it is always a value that was seen."""
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+async def latency(engine: Engine, workload: Workload, seconds: float) -> dict[str, float]:
+    """One run at a time for `seconds`, from the start to the result in the caller's hands."""
+    times_ms: list[float] = []
+    async with asyncio.timeout(_PATIENCE_SECONDS + seconds):
+        await engine.one(workload, workload.jobs(1)[0])  # It may open the client's path for results.
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline or len(times_ms) < _FEWEST_LATENCIES:
+            (job,) = workload.jobs(1)
+            began = time.perf_counter()
+            result = await engine.one(workload, job)
+            times_ms.append((time.perf_counter() - began) * 1000)
+            check(workload, [job], [result])
+    return {"runs": len(times_ms), "p50_ms": percentile(times_ms, 0.5), "p99_ms": percentile(times_ms, 0.99)}
