@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 import structlog
 from pymongo import AsyncMongoClient
+from pymongo.asynchronous.change_stream import AsyncChangeStream
 from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
 
 from headrace.model.errors import ConfigError, Unavailable
@@ -71,6 +73,21 @@ def open_client(uri: str, setting: str, *, patient: bool, **fixed: Any) -> Async
             "mongodb://user:password@host:27017/?replicaSet=name, percent-encode the password, "
             "and check its options and the files that they name"
         ) from None
+
+
+async def close_client(client: AsyncMongoClient[Document]) -> None:
+    # Closing ends the server's sessions first, which waits in an outage. A second call skips that.
+    for _ in range(2):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                return await client.close()
+
+
+async def close_stream(stream: AsyncChangeStream[Document] | None) -> None:
+    if stream:
+        with suppress(PyMongoError, TimeoutError):
+            async with asyncio.timeout(1):
+                await stream.close()
 
 
 def name_error(error: Mapping[str, Any]) -> str:

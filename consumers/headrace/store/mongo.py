@@ -8,7 +8,7 @@ Reads name the time of the last acknowledged write, which keeps that true on a n
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC
 from typing import Any
@@ -22,7 +22,16 @@ from pymongo.errors import DocumentTooLarge, OperationFailure, PyMongoError
 from headrace.model.errors import ConfigError, HeadraceError, Unavailable
 from headrace.model.settings import Settings
 from headrace.store.clock import ServerClock
-from headrace.store.connection import DUPLICATE_KEY, PERMANENT, Patience, describe, name_error, open_client
+from headrace.store.connection import (
+    DUPLICATE_KEY,
+    PERMANENT,
+    Patience,
+    close_client,
+    close_stream,
+    describe,
+    name_error,
+    open_client,
+)
 from headrace.store.database import Document, Filter, Index, Inserted, Sort, Update, WriteRefused
 
 _DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
@@ -181,16 +190,10 @@ class MongoDatabase:
         try:
             yield _Marks(stream)
         finally:
-            with suppress(PyMongoError, TimeoutError):
-                async with asyncio.timeout(1):
-                    await stream.close()
+            await close_stream(stream)
 
     async def close(self) -> None:
-        # Closing ends the server's sessions first, which waits in an outage. A second call skips that.
-        for _ in range(2):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    return await self._client.close()
+        await close_client(self._client)
 
     async def _hello(self) -> tuple[Document, float]:
         asked = time.monotonic()

@@ -1,0 +1,263 @@
+"""Following one collection of any MongoDB deployment, through outages, drops and lost history."""
+
+import json
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from datetime import UTC
+from typing import Any, NamedTuple
+
+import structlog
+from bson import CodecOptions, DatetimeConversion, Timestamp
+from pymongo.asynchronous.change_stream import AsyncChangeStream
+from pymongo.errors import InvalidName, OperationFailure
+
+from headrace.model.errors import ConfigError
+from headrace.model.messages import RowEvent
+from headrace.store.bson_json import as_text, plain
+from headrace.store.connection import Patience, close_client, close_stream, describe, open_client
+from headrace.store.database import Document
+
+log = structlog.get_logger()
+
+CAUSE = "_cause"
+_EVENTS: dict[str, RowEvent] = {"insert": "created", "update": "updated", "replace": "updated", "delete": "deleted"}
+_REMOVALS = ("drop", "rename", "dropDatabase")
+# BSON is at most eight times the size of its JSON, so images above this could never fit a message.
+_MAX_IMAGES_BYTES = 8_000_000
+_MAX_FIELD_BYTES = 30_000
+_WAIT_MS = 1000
+_UNAUTHORIZED, _NAMESPACE_EXISTS = 13, 48
+_HISTORY_LOST = (280, 286)
+_FIRST_VERSION_WITH_IMAGES = 17  # The wire version of MongoDB 6.0.
+# Whatever a row holds must decode: an error here would stop the stream at that row for ever.
+_TOLERANT: CodecOptions[Document] = CodecOptions(
+    unicode_decode_error_handler="replace", datetime_conversion=DatetimeConversion.DATETIME_AUTO
+)
+
+
+class Bookmark(NamedTuple):
+    """A place in the stream: after a resume token, or with none, at the start of that second."""
+
+    token: str | None
+    at_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Values are plain JSON. The images leave out `_cause`."""
+
+    row_id: str
+    event: RowEvent
+    row: Document | None
+    before: Document | None
+    workspace: Any
+    # The row's `_cause`, if this very write gave it a new value.
+    cause: Any
+    images_bytes: int
+
+
+class Gap(NamedTuple):
+    """The changes between these times are no longer in the oplog."""
+
+    from_ms: int
+    until_ms: int
+
+
+class Removal(NamedTuple):
+    """The collection went away, with no event for each of its rows."""
+
+    operation: str
+
+
+class ChangeFeed:
+    def __init__(
+        self, uri: str, database: str | None, *, default_database: str, workspace_field: str | None, enable_images: bool
+    ) -> None:
+        """With no `database` it is the one that the URI names, if any, else `default_database`."""
+        self._client = open_client(uri, "the source URI", patient=True)
+        try:
+            self.database = database or self._client.get_default_database(default_database).name
+            self._database = self._client.get_database(self.database, _TOLERANT)
+        except InvalidName as error:
+            raise ConfigError(f"the source database's name is not valid: {error}") from None
+        if self.database in ("admin", "config", "local"):
+            raise ConfigError(f"MongoDB's own database `{self.database}` cannot be watched: give --source-database")
+        self._workspace_field = workspace_field
+        self._enable_images = enable_images
+        self._patiently = Patience(patient=True)
+        self.hosts = uri.partition("://")[2].partition("/")[0].partition("?")[0].rpartition("@")[2]
+
+    async def prepare(self, collection: str) -> None:
+        """Raises ConfigError, with the remedy, unless the collection's changes can be followed with images."""
+        hello = await self._patiently(lambda: self._database.command("hello"))
+        if "setName" not in hello and hello.get("msg") != "isdbgrid":
+            raise ConfigError(
+                "the source is a standalone server, which has no change streams: "
+                "start mongod with --replSet rs0 and run rs.initiate() once (one member is enough)"
+            )
+        if hello["maxWireVersion"] < _FIRST_VERSION_WITH_IMAGES:
+            raise ConfigError("the source has no pre- and post-images: upgrade it to MongoDB 6.0 or later")
+        try:
+            await self._patiently(lambda: self._ensure_images(collection, create=True))
+        except OperationFailure as error:
+            raise ConfigError(f"MongoDB refused the collection `{collection}`: {describe(error)}") from None
+
+    async def follow(
+        self, collection: str, start: Bookmark | None
+    ) -> AsyncGenerator[tuple[Change | Gap | Removal | None, Bookmark], None]:
+        """Each item comes with the place just after it. None comes about every second while nothing changes."""
+        stream: AsyncChangeStream[Document] | None = None
+        place = start
+
+        async def advance() -> tuple[Change | Gap | Removal | None, Bookmark | None]:
+            nonlocal stream
+            try:
+                if stream is None or not stream.alive:
+                    stream = await self._open(collection, place)
+                event = await stream.try_next()
+                item = event and await self._interpret(collection, event)
+            except BaseException as error:
+                # Reopening at `place` repeats an event that was read but not handed over.
+                broken, stream = stream, None
+                await close_stream(broken)
+                code = error.code if isinstance(error, OperationFailure) else None
+                if code in _HISTORY_LOST and place:
+                    oldest = await self._oldest_kept(place)
+                    return Gap(place.at_ms, oldest.at_ms), oldest
+                if code == _UNAUTHORIZED:
+                    raise ConfigError(
+                        f"the source's user may not watch `{self.database}`: grant it the `read` role on that database"
+                    ) from None
+                raise
+            token = stream.resume_token
+            return item or None, Bookmark(token["_data"], _time_ms(event)) if token else place
+
+        try:
+            while True:
+                item, place = await self._patiently(advance)
+                if place:
+                    yield item, place
+        except OperationFailure as error:
+            raise ConfigError(f"MongoDB refused to follow `{collection}`: {describe(error)}") from None
+        finally:
+            await close_stream(stream)
+
+    async def close(self) -> None:
+        await close_client(self._client)
+
+    async def _open(self, collection: str, place: Bookmark | None) -> AsyncChangeStream[Document]:
+        # A stream on the database outlives a drop or rename of the collection. `start_after` outlives the database.
+        return await self._database.watch(
+            _pipeline(collection, self._workspace_field),
+            full_document="whenAvailable",
+            full_document_before_change="whenAvailable",
+            show_expanded_events=True,
+            max_await_time_ms=_WAIT_MS,
+            start_after={"_data": place.token} if place and place.token else None,
+            start_at_operation_time=Timestamp(place.at_ms // 1000, 0) if place and not place.token else None,
+        )
+
+    async def _oldest_kept(self, lost: Bookmark) -> Bookmark:
+        """Found by bisection, because reading the oplog itself takes a privilege that few users have."""
+        hello = await self._database.command("hello")
+        high = hello["operationTime"].time + 1
+        low = min(lost.at_ms // 1000, high)
+        while low < high:
+            middle = (low + high) // 2
+            try:
+                async with await self._database.watch(
+                    [{"$project": {"_id": 1}}],
+                    start_at_operation_time=Timestamp(middle, 0),
+                    batch_size=1,
+                    max_await_time_ms=1,
+                ) as probe:
+                    await probe.try_next()
+                high = middle
+            except OperationFailure as error:
+                if error.code not in _HISTORY_LOST:
+                    raise
+                low = middle + 1
+        return Bookmark(None, low * 1000)
+
+    async def _interpret(self, collection: str, event: Document) -> Change | Removal | None:
+        operation = event["operationType"]
+        if operation in _EVENTS:
+            return _change(event)
+        if operation == "create" or event.get("to") == {"db": self.database, "coll": collection}:
+            try:
+                await self._ensure_images(collection, create=False)
+            except ConfigError as error:
+                log.error("watch_images_off", collection=collection, remedy=str(error))
+        return Removal(operation) if operation in _REMOVALS else None
+
+    async def _ensure_images(self, collection: str, *, create: bool) -> None:
+        images = {"changeStreamPreAndPostImages": {"enabled": True}}
+        verb = "collMod"
+        try:
+            found = await (await self._database.list_collections(filter={"name": collection})).to_list()
+            if found and found[0]["type"] != "collection":
+                raise ConfigError(f"`{collection}` is a {found[0]['type']}, which has no change stream of its own")
+            if images.items() <= found[0]["options"].items() if found else not create:
+                return
+            verb = "collMod" if found else "create"
+            if self._enable_images:
+                await self._database.command({verb: collection, **images, "writeConcern": {"w": "majority"}})
+                log.info("watch_images_enabled" if found else "watch_collection_created", collection=collection)
+                return
+        except OperationFailure as error:
+            if error.code == _NAMESPACE_EXISTS:
+                return await self._ensure_images(collection, create=False)
+            if error.code != _UNAUTHORIZED:
+                raise
+        raise ConfigError(
+            f"watching `{collection}` takes the `read` role on `{self.database}`, and pre- and post-images, which "
+            f"the watcher may not turn on. Have an administrator run: db.getSiblingDB({json.dumps(self.database)})"
+            f".runCommand({json.dumps({verb: collection, **images})})"
+        )
+
+
+def _pipeline(collection: str, workspace_field: str | None) -> list[Document]:
+    """The server leaves out images that are too large, so that no event reaches its 16 MB limit."""
+
+    def small(expression: object) -> Document:
+        return {"$cond": [{"$lte": [{"$bsonSize": {"value": expression}}, _MAX_FIELD_BYTES]}, expression, False]}
+
+    row, before = "$fullDocument", "$fullDocumentBeforeChange"
+    size = {"$add": [{"$ifNull": [{"$bsonSize": image}, 0]} for image in (row, before)]}
+    fields: Document = {
+        **dict.fromkeys(("operationType", "wallTime", "to", "documentKey._id"), 1),
+        "size": size,
+        "row": {"$cond": [{"$lte": [size, _MAX_IMAGES_BYTES]}, row, None]},
+        "before": {"$cond": [{"$lte": [size, _MAX_IMAGES_BYTES]}, before, None]},
+        "cause": {"$cond": [{"$eq": [f"{row}.{CAUSE}", f"{before}.{CAUSE}"]}, None, small(f"{row}.{CAUSE}")]},
+    }
+    if workspace_field:
+        fields["workspace"] = small({"$ifNull": [f"{row}.{workspace_field}", f"{before}.{workspace_field}"]})
+    wanted = [
+        {"ns.coll": collection, "operationType": {"$in": [*_EVENTS, "create", "drop", "rename"]}},
+        {"to.coll": collection, "operationType": "rename"},
+        {"operationType": {"$in": ["dropDatabase", "invalidate"]}},
+    ]
+    return [{"$match": {"$or": wanted}}, {"$project": fields}]
+
+
+def _change(event: Document) -> Change:
+    row, before = plain(event.get("row")), plain(event.get("before"))
+    for image in (row, before):
+        if image:
+            image.pop(CAUSE, None)
+    return Change(
+        row_id=as_text(event["documentKey"]["_id"]),
+        event=_EVENTS[event["operationType"]],
+        row=row,
+        before=before,
+        workspace=plain(event.get("workspace")),
+        cause=plain(event.get("cause")),
+        images_bytes=event["size"],
+    )
+
+
+def _time_ms(event: Document | None) -> int:
+    seconds = event["wallTime"].replace(tzinfo=UTC).timestamp() if event and "wallTime" in event else time.time()
+    return round(seconds * 1000)
