@@ -24,10 +24,14 @@ def read_config(path: Path) -> dict[str, object]:
     try:
         root = YAML(typ="safe", pure=True).compose(content)
         values = None if root is None else _Reader(path).plain(root, "")
+    except ConfigError:
+        raise
     except MarkedYAMLError as error:
         raise ConfigError(_syntax_error(path, content, error)) from None
     except YAMLError:
         raise ConfigError(f"{path} holds bytes that are not text: save it as UTF-8") from None
+    except (ValueError, OverflowError):
+        raise ConfigError(f"{path} is not valid YAML: check its backslash escapes") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
     if values is not None and not isinstance(values, dict):
@@ -54,6 +58,8 @@ class _Reader:
         for key, value in node.value:
             if not isinstance(key.value, str):
                 raise ConfigError(f"{self._where(key)}: a key should be a plain name")
+            if re.search("[:=]", key.value):  # The value has become part of the key, so the key is not shown.
+                raise ConfigError(f"{self._where(key)}: write `key: value`, with a colon and a space after the key")
             inner = f"{name}.{key.value}" if name else key.value
             if key.value in values:
                 raise ConfigError(f"{self._where(key)}: the key {inner} is given twice")

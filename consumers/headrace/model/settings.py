@@ -43,7 +43,7 @@ Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
 
 class KafkaSettings(_Section):

@@ -1,0 +1,132 @@
+"""`headrace dev`: the local stack and one worker, which is restarted when its code changes."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import watchfiles
+
+from headrace.cli import common
+from headrace.model.errors import ConfigError
+from headrace.model.local_stack import Addresses, read_addresses, stack_directory
+from headrace.model.setting_sources import CONFIG_VARIABLE
+from headrace.model.settings import Settings
+from headrace.stack.native import LocalStack
+from headrace.stack.server import is_free
+
+app = typer.Typer()
+
+_DEMO_APP = "headrace.stack.demo_app:app"
+# An edit should not wait long for a slow step; what is unfinished is handed to the next worker.
+_DRAIN_SECONDS = 3
+
+
+@app.command()
+def dev(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[APP]", help="module:attribute or a file. The demo's app by default.")
+    ] = None,
+    config: common.ConfigOption = None,
+) -> None:
+    """Run a local Kafka, MongoDB and worker, reloading on edits. Ctrl-C stops what this started."""
+    if config:
+        os.environ[CONFIG_VARIABLE] = str(config)
+    settings = common.settings()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    variables = _development_defaults(settings)
+    with suppress(KeyboardInterrupt), ExitStack() as started:
+        if local := _left_to_the_stack(settings):
+            common.print_note("Starting Kafka and MongoDB")
+            addresses = started.enter_context(LocalStack(stack_directory())).addresses
+            variables |= {name: value for name, value in addresses.environment().items() if name in local}
+            common.print_note(f"Kafka is at {addresses.bootstrap_servers} and MongoDB at {addresses.mongo_uri}")
+        worker = _Worker(target or _DEMO_APP, variables, settings.drain_seconds)
+        started.callback(worker.stop)
+        for edited in _edits(target):
+            if edited:
+                common.print_note(f"Reloading, because {os.path.relpath(edited)} changed")
+                worker.stop()
+            worker.keep_up()
+
+
+class _Worker:
+    def __init__(self, target: str, variables: dict[str, str], drain_seconds: float) -> None:
+        self._command = [sys.executable, "-m", "headrace", "worker", target]
+        self._variables = {**os.environ, **variables}
+        self._patience_seconds = float(variables.get("HEADRACE_DRAIN_SECONDS", drain_seconds)) + 10
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def keep_up(self) -> None:
+        """Start it, unless it has failed by itself: the same code would only fail again."""
+        if self._process is None:
+            # In its own session it gets one SIGTERM from us, and not the terminal's Ctrl-C as well.
+            self._process = subprocess.Popen(self._command, env=self._variables, start_new_session=True)
+        elif self._process.returncode is None and (code := self._process.poll()) is not None:
+            if code < 0:
+                common.print_note(f"The worker was killed by signal {-code}. Starting another")
+                self._process = None
+            else:
+                common.print_note(f"The worker exited with status {code}. Save a change to start it again")
+
+    def stop(self) -> None:
+        if self._process is not None:
+            try:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(self._patience_seconds)
+            finally:  # Also on a second Ctrl-C.
+                self._process.kill()
+                self._process.wait()
+                self._process = None
+
+
+def _edits(target: str | None) -> Iterator[str | None]:
+    """A changed file, or None twice a second. The first comes once watching has begun, so no edit is missed."""
+    config = Path(os.environ[CONFIG_VARIABLE]).resolve() if os.environ.get(CONFIG_VARIABLE) else None
+    places = {Path(__file__).resolve().parents[1] / "stack"} if target is None else {Path.cwd()}
+    for file in (Path(target.rsplit(":", 1)[0]) if target else None, config):
+        if file and file.is_file():
+            places.add(file.resolve().parent)  # Editors replace a file, which ends a watch on the file itself.
+    is_source = watchfiles.PythonFilter()
+    try:
+        for changes in watchfiles.watch(
+            *places,
+            watch_filter=lambda change, path: is_source(change, path) or Path(path) == config,
+            rust_timeout=500,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            yield min((path for _, path in changes), default=None)
+    except OSError as error:
+        raise ConfigError(f"Cannot watch for edits ({error}): run this in your project's own directory") from None
+
+
+def _left_to_the_stack(settings: Settings) -> list[str]:
+    """The variables of those servers that the user has not pointed elsewhere."""
+    chosen = Addresses(settings.kafka.bootstrap_servers, settings.mongo.uri).environment()
+    named = "bootstrap_servers" in settings.kafka.model_fields_set, "uri" in settings.mongo.model_fields_set
+    local = stack.environment() if (stack := read_addresses()) else {}
+    return [name for name, given in zip(chosen, named, strict=True) if not given or chosen[name] == local.get(name)]
+
+
+def _development_defaults(settings: Settings) -> dict[str, str]:
+    defaults = {
+        "log_format": "console",
+        "metrics_host": "127.0.0.1",
+        "metrics_port": settings.metrics_port if settings.metrics_port and is_free(settings.metrics_port) else 0,
+        "drain_seconds": _DRAIN_SECONDS,
+    }
+    unset = {
+        f"HEADRACE_{name.upper()}": str(value)
+        for name, value in defaults.items()
+        if name not in settings.model_fields_set
+    }
+    # Cached bytecode is checked by size and whole seconds, and would hide a quick one-character edit.
+    return {**unset, "PYTHONDONTWRITEBYTECODE": "1"}

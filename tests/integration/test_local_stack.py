@@ -1,0 +1,100 @@
+"""The native stack, as a user meets it. Starting servers is slow, so each test tells a whole story."""
+
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+from confluent_kafka import Producer
+from confluent_kafka.admin import AdminClient, NewTopic
+from pymongo import MongoClient
+
+from headrace.stack.files import StackError
+from headrace.stack.kafka import CONSUMER_GROUPS_TOOL, kafka_tool
+from headrace.stack.native import LocalStack, throwaway_stack
+from headrace.stack.server import servers_in
+from tests.support import wait_for
+from tests.support.processes import run_cli
+
+
+def write_to_both(kafka, mongo, copies=1):
+    admin = AdminClient({"bootstrap.servers": kafka, "log_level": 0})
+    if "kept" not in admin.list_topics(timeout=60).topics:
+        admin.create_topics([NewTopic("kept", 1, copies)])["kept"].result()
+    producer = Producer({"bootstrap.servers": kafka, "enable.idempotence": True, "log_level": 0})
+    offsets = []
+    producer.produce("kept", b"x", on_delivery=lambda error, message: offsets.append(error or message.offset()))
+    producer.flush(90)
+    with MongoClient(mongo, w="majority", serverSelectionTimeoutMS=90_000) as client:
+        client.kept.rows.insert_one({})
+        return offsets[0] + 1, client.kept.rows.count_documents({})
+
+
+def test_up_twice_at_once_then_down_and_up_on_other_ports_keeps_the_data(home):
+    cli = partial(run_cli, "stack", env={"HEADRACE_HOME": home}, timeout=900)
+    try:
+        with ThreadPoolExecutor() as threads:
+            first, twin = threads.map(lambda _: cli("up", "--json").json(), range(2))
+        assert first == twin
+        assert cli("env").stdout.splitlines() == [
+            f"export HEADRACE_KAFKA__BOOTSTRAP_SERVERS={first['kafka']}",
+            f"export HEADRACE_MONGO__URI='{first['mongo']}'",
+        ]
+        assert write_to_both(first["kafka"], first["mongo"]) == (1, 1)
+        processes = [psutil.Process(server.pid) for server in servers_in(home / "stack")]
+        listening = [c.laddr for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert [address.ip for address in listening] == ["127.0.0.1"] * 3
+
+        cli("down")
+        assert "headrace stack up" in cli("env", check=False).stderr
+        squatters = [socket.create_server(tuple(address)) for address in listening]
+        second = cli("up", "--json").json()
+        for squatter in squatters:
+            squatter.close()
+        assert second["kafka"] != first["kafka"] and second["mongo"] != first["mongo"]
+        assert write_to_both(second["kafka"], second["mongo"]) == (2, 2)
+    finally:
+        for server in servers_in(home / "stack"):
+            server.kill()
+
+
+def test_a_stale_pid_file_gets_no_stranger_killed(tmp_path):
+    (tmp_path / "mongo-1").mkdir()
+    (tmp_path / "mongo-1/server.conf").touch()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        (tmp_path / "mongo-1/pid").write_text(str(stranger.pid))
+        assert not LocalStack(tmp_path).stop()
+        assert stranger.poll() is None
+
+
+def test_a_throwaway_stack_dies_with_its_owner(tmp_path):
+    program = f"from headrace.stack.native import *\nwith throwaway_stack(Path({str(tmp_path)!r})): input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
+        wait_for(lambda: any(server.running for server in servers_in(tmp_path)), 280)
+        owner.kill()
+    wait_for(lambda: not any(server.running for server in servers_in(tmp_path)))
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_start_is_named_and_nothing_is_left(tmp_path):
+    with pytest.raises(StackError, match=r"mongo-1 exited.*no-such-option"):
+        LocalStack(tmp_path, mongo_arguments=["--no-such-option"]).start()
+    assert [server.running for server in servers_in(tmp_path)] == [False, False]
+
+
+@pytest.mark.slow
+def test_three_of_each_outlive_the_death_of_one():
+    with throwaway_stack(brokers=3, members=3) as stack:
+        kafka, mongo = stack.addresses.bootstrap_servers, stack.addresses.mongo_uri
+        assert write_to_both(kafka, mongo, copies=3) == (1, 1)
+        for server in stack.kafka[0], stack.mongo[0]:
+            server.kill()
+        assert write_to_both(kafka, mongo) == (2, 2)
+        for server in stack.kafka[0], stack.mongo[0]:
+            server.start()
+        assert stack.running
+        assert kafka_tool(CONSUMER_GROUPS_TOOL, "--bootstrap-server", kafka, "--list").strip() == ""
+    assert not stack.directory.exists()
