@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--seconds", type=float, default=1.5, help="of a sample; twice that for three steps")
         command.add_argument("--processes", type=int, help="worker processes, in place of each engine's default")
         command.add_argument("--thorough", action="store_true", help="backlog and latency for every workload")
+        command.add_argument("--unconfined", action="store_true", help="run Restate without a network namespace")
     command = commands.add_parser("report", help="the tables and chart of a result file, with later reruns marked")
     command.add_argument("files", nargs="+", type=Path)
     for name, module in scenarios.discover().items():
@@ -72,7 +73,15 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
     if command == "peers":
         tools.enter_peer_environment()
     results = Results(command, options.output)
-    plan = Plan(options.engines, chosen, options.repeats, options.seconds, options.thorough, options.processes)
+    plan = Plan(
+        options.engines,
+        chosen,
+        options.repeats,
+        options.seconds,
+        options.thorough,
+        options.processes,
+        options.unconfined,
+    )
     complete: bool = uvloop.run(compare(plan, results))
     _publish([results.path], results.path, with_chart=command == "peers")
     return complete

@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks import measure
+from benchmarks import measure, tools
+from benchmarks.confined import run_confined
 from benchmarks.engines import ENGINES
 from benchmarks.engines.base import Engine
 from benchmarks.results import Results
@@ -29,6 +30,7 @@ class Plan:
     # Measure the backlog and latency of every workload, not only of the headline.
     thorough: bool = False
     processes: int | None = None
+    unconfined: bool = False
 
     def seconds_for(self, workload: Workload) -> float:
         return self.seconds * (_HEADLINE_FACTOR if workload.name == HEADLINE else 1)
@@ -50,10 +52,10 @@ async def _measure(engine: Engine, workload: Workload, plan: Plan, cell: dict[st
     guide = await measure.warm_up(engine, workload, seconds)
     cell["end_to_end"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats)
     if plan.in_depth(workload):
+        cell["latency"] = await measure.latency(engine, workload, seconds * plan.repeats / 2)
         if engine.holds_backlog:
             guide = cell["end_to_end"]["samples"][-1]
             cell["backlog"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats, backlog=True)
-        cell["latency"] = await measure.latency(engine, workload, seconds * plan.repeats / 2)
 
 
 async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Services | None, results: Results) -> None:
@@ -68,7 +70,7 @@ async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Servic
         await measure.warm_up(engine, WORKLOADS[HEADLINE], plan.seconds * 2)
         while pending:
             workload, began = pending.pop(0), time.monotonic()
-            cell = record["workloads"][workload.name] = {}
+            cell: dict[str, Any] = record["workloads"].setdefault(workload.name, {})
             psutil.cpu_percent()
             try:
                 await _measure(engine, workload, plan, cell)
@@ -84,6 +86,12 @@ async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Servic
             print(f"{name:13}{workload.name:15}{rate:10,.1f} runs/s  ({time.monotonic() - began:.0f} s)", flush=True)
 
 
+async def _run_workloads(results: Results, name: str, plan: Plan, on: Services | None) -> None:
+    pending = [workload for workload in plan.workloads if ENGINES[name].runs(workload)]
+    while pending:
+        await _run_engine(name, pending, plan, on, results)
+
+
 async def compare(plan: Plan, results: Results) -> bool:
     """Returns whether everything was measured. One engine's failure does not stop the others."""
     print(f"This takes about {plan.minutes():.0f} min; results go to {results.path}", flush=True)
@@ -93,14 +101,16 @@ async def compare(plan: Plan, results: Results) -> bool:
         with ExitStack() as stack:
             on = stack.enter_context(services()) if on_kafka and names else None
             for name in names:
-                record = results.data["engines"][name] = {"label": ENGINES[name].label, "workloads": {}}
-                pending = [workload for workload in plan.workloads if ENGINES[name].runs(workload)]
+                results.data["engines"][name] = {"label": ENGINES[name].label, "workloads": {}}
                 try:
-                    while pending:
-                        await _run_engine(name, pending, plan, on, results)
+                    if name == "restate" and not plan.unconfined:
+                        tools.restate_server()  # Fetched while there is a network.
+                        await run_confined(_run_workloads, results, name, plan, on)
+                    else:
+                        await _run_workloads(results, name, plan, on)
                 except Exception as error:
-                    record["error"] = f"{type(error).__name__}: {error}"
-                    print(f"{name} could not be run: {record['error']}", flush=True)
+                    results.data["engines"][name]["error"] = f"{type(error).__name__}: {error}"
+                    print(f"{name} could not be run: {error}", flush=True)
                 results.save()
     records = results.data["engines"].values()
     return not any("error" in part for record in records for part in (record, *record["workloads"].values()))

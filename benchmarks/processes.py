@@ -38,7 +38,7 @@ class Child:
     ) -> None:
         self.log = log
         with log.open("ab") as output:
-            defaults = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            defaults: dict[str, Any] = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.process: subprocess.Popen[bytes] = subprocess.Popen(
                 [str(part) for part in command], env={**os.environ, **(environment or {})}, **defaults | options
             )

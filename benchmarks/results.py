@@ -29,7 +29,7 @@ class Results:
 
     def __init__(self, name: str, directory: Path = DIRECTORY) -> None:
         began = datetime.now(UTC)
-        self.path = directory / f"{name}-{began:%Y%m%dT%H%M%S}.json"
+        self.path = directory.absolute() / f"{name}-{began:%Y%m%dT%H%M%S}.json"
         machine = {
             "system": f"{platform.system()} {platform.machine()}",
             "cores": os.cpu_count(),

@@ -61,8 +61,8 @@ async def concurrent(name: str, value: Value) -> Value:
     done, losers = await DBOS.asyncio_wait(list(branches), return_when=asyncio.FIRST_COMPLETED)
     for loser in losers:
         loser.cancel()
-    value = done.pop().result()
-    return value
+    winner: Value = done.pop().result()
+    return winner
 
 
 def _call(workload: Workload, job: Job) -> Value:

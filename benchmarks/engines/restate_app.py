@@ -20,8 +20,9 @@ async def run(ctx: restate.WorkflowContext, request: dict[str, Any]) -> Value:
     if workload.shape == "all":
         return combine([await done for done in await restate.gather(*map(step, range(workload.steps)))])
     if workload.shape == "race":
-        _, value = await restate.select(**{str(index): step(index) for index in range(workload.steps)})
-        return value
+        first = await restate.select(**{str(index): step(index) for index in range(workload.steps)})
+        winner: Value = first[1]
+        return winner
     for index in range(workload.steps):
         value = await step(index)
     return advance(value, await ctx.promise(SIGNAL, type_hint=int).value()) if workload.shape == "order" else value

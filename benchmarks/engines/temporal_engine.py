@@ -16,6 +16,8 @@ _IN_FLIGHT = 64
 _DYNAMIC_CONFIG = (
     "frontend.enableServerVersionCheck=false",
     "system.enableActivityEagerExecution=true",
+    # The default of 20 reads a second adds up to 50 ms to every task.
+    "history.transferProcessorMaxPollRPS=10000",
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
     *(f"{limit}=1000000" for limit in ("frontend.rps", "frontend.namespaceRPS", "history.rps", "matching.rps")),
