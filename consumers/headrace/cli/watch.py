@@ -1,5 +1,6 @@
 """`headrace watch`: turn changes to MongoDB collections into row events."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -7,6 +8,9 @@ import typer
 from headrace.cli import common
 from headrace.model.errors import ConfigError
 from headrace.model.payloads import check_name
+
+_SOURCE_URI = "HEADRACE_SOURCE_URI"
+_SOURCE_DATABASE = "HEADRACE_SOURCE_DATABASE"
 
 app = typer.Typer()
 
@@ -16,14 +20,14 @@ def watch(
     collections: Annotated[list[str], typer.Argument(metavar="COLLECTION...", help="Each becomes a worksheet.")],
     source_uri: Annotated[
         str | None,
-        typer.Option(envvar="HEADRACE_SOURCE_URI", metavar="URI", help="The deployment to watch; Headrace's own."),
+        typer.Option(envvar=_SOURCE_URI, metavar="URI", help="The deployment to watch. Default: Headrace's own."),
     ] = None,
     source_database: Annotated[
         str | None,
         typer.Option(
-            envvar="HEADRACE_SOURCE_DATABASE",
+            envvar=_SOURCE_DATABASE,
             metavar="NAME",
-            help="Its database; the one in --source-uri, else Headrace's own.",
+            help="Its database. Default: the one in --source-uri, else Headrace's own.",
         ),
     ] = None,
     workspace_field: Annotated[
@@ -41,6 +45,9 @@ def watch(
     from headrace.fleet import watcher
     from headrace.store.change_feed import ChangeFeed
 
+    # They have been read as this command's options; the settings would warn of them as unknown.
+    for variable in (_SOURCE_URI, _SOURCE_DATABASE):
+        os.environ.pop(variable, None)
     settings = common.settings(config)
     for collection in collections:
         check_name(collection, "a collection's name")

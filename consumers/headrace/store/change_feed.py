@@ -1,7 +1,6 @@
 """Following one collection of any MongoDB deployment, through outages, drops and lost history."""
 
 import json
-import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from datetime import UTC
@@ -131,7 +130,7 @@ class ChangeFeed:
                     ) from None
                 raise
             token = stream.resume_token
-            return item or None, Bookmark(token["_data"], _time_ms(event)) if token else place
+            return item or None, _bookmark(token["_data"], event) if token else place
 
         try:
             while True:
@@ -258,6 +257,8 @@ def _change(event: Document) -> Change:
     )
 
 
-def _time_ms(event: Document | None) -> int:
-    seconds = event["wallTime"].replace(tzinfo=UTC).timestamp() if event and "wallTime" in event else time.time()
-    return round(seconds * 1000)
+def _bookmark(token: str, event: Document | None) -> Bookmark:
+    if event and "wallTime" in event:
+        return Bookmark(token, round(event["wallTime"].replace(tzinfo=UTC).timestamp() * 1000))
+    # Without an event, only the token tells how far the server has read: a type byte, then the oplog's seconds.
+    return Bookmark(token, int(token[2:10], 16) * 1000)

@@ -37,6 +37,7 @@ PERMANENT = {
     61: "ShardKeyNotFound",
     66: "ImmutableField",
     67: "CannotCreateIndex",
+    68: "IndexAlreadyExists",
     73: "InvalidNamespace",
     85: "IndexOptionsConflict",
     86: "IndexKeySpecsConflict",
@@ -104,7 +105,7 @@ def describe(error: BaseException) -> str:
         text = str(error)
         for tail in (" (configured timeouts", ", Timeout:", ", full error"):
             text = text.partition(tail)[0]
-        return text[:200]
+        return "the server stopped answering" if text == "operation cancelled" else text[:200]
     return "no answer in time" if isinstance(error, TimeoutError) else type(error).__name__
 
 
