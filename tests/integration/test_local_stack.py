@@ -1,9 +1,10 @@
-"""The native stack, as a user meets it. Starting servers is slow, so each test tells a whole story."""
+"""The native stack, as a user meets it."""
 
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import psutil
@@ -15,7 +16,7 @@ from pymongo import MongoClient
 from headrace.stack.files import StackError
 from headrace.stack.kafka import CONSUMER_GROUPS_TOOL, kafka_tool
 from headrace.stack.native import LocalStack, throwaway_stack
-from headrace.stack.server import servers_in
+from headrace.stack.server import is_free, servers_in
 from tests.support import wait_for
 from tests.support.processes import run_cli
 
@@ -33,32 +34,46 @@ def write_to_both(kafka, mongo, copies=1):
         return offsets[0] + 1, client.kept.rows.count_documents({})
 
 
-def test_up_twice_at_once_then_down_and_up_on_other_ports_keeps_the_data(home):
-    cli = partial(run_cli, "stack", env={"HEADRACE_HOME": home}, timeout=900)
-    try:
-        with ThreadPoolExecutor() as threads:
-            first, twin = threads.map(lambda _: cli("up", "--json").json(), range(2))
-        assert first == twin
-        assert cli("env").stdout.splitlines() == [
-            f"export HEADRACE_KAFKA__BOOTSTRAP_SERVERS={first['kafka']}",
-            f"export HEADRACE_MONGO__URI='{first['mongo']}'",
-        ]
-        assert write_to_both(first["kafka"], first["mongo"]) == (1, 1)
-        processes = [psutil.Process(server.pid) for server in servers_in(home / "stack")]
-        listening = [c.laddr for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert [address.ip for address in listening] == ["127.0.0.1"] * 3
+@pytest.fixture
+def stack_cli(home):
+    yield partial(run_cli, "stack", env={"HEADRACE_HOME": home}, timeout=900)
+    for server in servers_in(home / "stack"):
+        server.kill()
 
-        cli("down")
-        assert "headrace stack up" in cli("env", check=False).stderr
-        squatters = [socket.create_server(tuple(address)) for address in listening]
-        second = cli("up", "--json").json()
-        for squatter in squatters:
-            squatter.close()
-        assert second["kafka"] != first["kafka"] and second["mongo"] != first["mongo"]
-        assert write_to_both(second["kafka"], second["mongo"]) == (2, 2)
-    finally:
-        for server in servers_in(home / "stack"):
-            server.kill()
+
+def listening(home):
+    processes = [psutil.Process(server.pid) for server in servers_in(home / "stack") if server.running]
+    return [c.laddr for process in processes for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+
+
+def test_up_twice_at_once_gives_one_stack_on_loopback(stack_cli, home):
+    with ThreadPoolExecutor() as threads:
+        first, twin = threads.map(lambda _: stack_cli("up", "--json").json(), range(2))
+    assert first == twin
+    assert stack_cli("env").stdout.splitlines() == [
+        f"export HEADRACE_KAFKA__BOOTSTRAP_SERVERS={first['kafka']}",
+        f"export HEADRACE_MONGO__URI='{first['mongo']}'",
+    ]
+    assert write_to_both(first["kafka"], first["mongo"]) == (1, 1)
+    addresses = listening(home)
+    assert [address.ip for address in addresses] == ["127.0.0.1"] * 3
+    stack_cli("down")
+    assert all(is_free(address.port) for address in addresses)
+    assert "headrace stack up" in stack_cli("env", check=False).stderr
+
+
+@pytest.mark.slow
+def test_data_outlasts_a_restart_on_other_ports(stack_cli, home):
+    first = stack_cli("up", "--json").json()
+    write_to_both(first["kafka"], first["mongo"])
+    addresses = listening(home)
+    stack_cli("down")
+    with ExitStack() as squatters:
+        for address in addresses:
+            squatters.enter_context(socket.create_server(tuple(address)))
+        second = stack_cli("up", "--json").json()
+    assert second["kafka"] != first["kafka"] and second["mongo"] != first["mongo"]
+    assert write_to_both(second["kafka"], second["mongo"]) == (2, 2)
 
 
 def test_a_stale_pid_file_gets_no_stranger_killed(tmp_path):

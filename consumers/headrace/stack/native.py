@@ -71,7 +71,8 @@ class LocalStack:
             install.mongod()
             install.kafka_jars()
             cluster_id = self._lay_out()
-            self._started = [server for server in [*self.mongo, *self.kafka] if not server.running]
+            servers: list[KafkaServer | MongoServer] = [*self.mongo, *self.kafka]
+            self._started = [server for server in servers if not server.running]
             try:
                 self._launch(cluster_id)
             except BaseException:
