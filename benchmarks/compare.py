@@ -44,7 +44,7 @@ class Plan:
         samples = sum(
             self.seconds_for(load) * (self.repeats * (3 if self.in_depth(load) else 1) + 0.7) for load in loads
         )
-        return (samples * 1.1 + 8 * len(self.engines)) / 60
+        return (samples * 1.1 + 10 * len(self.engines)) / 60
 
 
 async def _measure(engine: Engine, workload: Workload, plan: Plan, cell: dict[str, Any]) -> None:
@@ -67,7 +67,9 @@ async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Servic
         await engine.start()
         record["versions"] = engine.versions
         await measure.batch(engine, WORKLOADS[HEADLINE], 40, plan.seconds)  # Connections and partitions come up.
-        await measure.warm_up(engine, WORKLOADS[HEADLINE], plan.seconds * 2)
+        guide = await measure.warm_up(engine, WORKLOADS[HEADLINE], plan.seconds)
+        # Samples that are thrown away, so that the first engine is not charged for a cold JVM.
+        await measure.throughput(engine, WORKLOADS[HEADLINE], guide, plan.seconds, 2 if on else 1)
         while pending:
             workload, began = pending.pop(0), time.monotonic()
             cell: dict[str, Any] = record["workloads"].setdefault(workload.name, {})

@@ -77,7 +77,7 @@ async def throughput(
     while len(samples) < repeats:
         guide = await batch(engine, workload, _runs_for(seconds, guide), seconds, backlog=backlog)
         # In a sample much shorter than intended, the ramp at either end understates the rate.
-        if guide["seconds"] >= seconds / 2 or guide["runs"] == _MOST_RUNS:
+        if guide["seconds"] >= seconds * 2 / 3 or guide["runs"] == _MOST_RUNS:
             samples.append(guide)
     cpu = [sample["cpu_ms_per_run"] for sample in samples]
     return {
