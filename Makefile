@@ -46,5 +46,5 @@ $(BIN)/python:
 # pip does the installing because it obeys the mirror and certificate settings that users already have.
 $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/python
 	@echo "Installing the dependencies into .venv"
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements.txt --editable .
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement requirements.txt --editable .
 	@touch $@

@@ -1,5 +1,6 @@
 """`headrace dev`: the local stack and one worker, which is restarted when its code changes."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -38,6 +39,7 @@ def dev(
     if config:
         os.environ[CONFIG_VARIABLE] = str(config)
     settings = common.settings()
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     variables = _development_defaults(settings)

@@ -1,6 +1,5 @@
 """Installs the pinned servers once per user: MongoDB, Java and Maven from conda-forge, and Kafka through Maven."""
 
-import asyncio
 import hashlib
 import os
 import re
@@ -8,8 +7,8 @@ import shutil
 import ssl
 import struct
 import subprocess
+import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rich.console import Console
@@ -70,28 +69,12 @@ def _once(name: str, install: Callable[[Path], None]) -> Path:
 
 
 def _conda_package(name: str, version: str, *, alone: bool = False) -> Path:
-    async def fetch(prefix: Path) -> None:
-        import rattler
-
-        cache = tools_directory() / "cache"
-        client = rattler.Client.from_config(rattler.Config.load_from_default_locations("headrace"))
-        records = await rattler.solve(
-            ["conda-forge"],
-            [f"{name} =={version}"],
-            gateway=rattler.Gateway(cache_dir=cache / "index", client=client),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        wanted = [record for record in records if not alone or record.name.normalized == name]
-        await rattler.install(wanted, prefix, cache_dir=cache / "packages", client=client, execute_link_scripts=False)
-
     def install(prefix: Path) -> None:
-        threads = ThreadPoolExecutor(1)  # The caller's thread may already run an event loop.
-        try:
-            threads.submit(asyncio.run, fetch(prefix)).result()
-        except Exception as error:  # Rattler's errors share no base class.
-            raise StackError(f"Could not install {name} {version} from conda-forge: {error}") from error
-        finally:
-            threads.shutdown(wait=False)
+        arguments = name, version, str(prefix), "alone" if alone else "with-dependencies"
+        done = subprocess.run([sys.executable, "-m", "headrace.stack.conda", *arguments], stdout=subprocess.PIPE)
+        if done.returncode:
+            cause = done.stdout.decode(errors="replace").strip() or f"exit status {done.returncode}"
+            raise StackError(f"Could not install {name} {version} from conda-forge: {cause}")
 
     return _once(f"{name}-{version}", install)
 
