@@ -1,9 +1,11 @@
 """Questions to the cluster. They block, so the event loop asks them through `run`."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar, TypeVarTuple
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -16,6 +18,7 @@ from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.settings import Settings
 
 TIMEOUT_SECONDS = 4.0
+_LONGEST_SECONDS = 3600.0
 DENIED = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
@@ -25,6 +28,7 @@ _SILENT = (KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError._TRANS
 # A topic that was created or grown a moment ago has partitions whose leaders do not know it yet.
 _SETTLING = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE, KafkaError.UNKNOWN_TOPIC_OR_PART)
 
+_GroupRequest = Callable[[AdminClient, str, float], Mapping[str, Future[Any]]]
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -38,7 +42,7 @@ class Admin:
         self.options = Options(settings)
         self.outage = Outage(self.options)
         self.prefix = settings.kafka.topic_prefix
-        self._client: AdminClient | None = None
+        self._clients: dict[str, AdminClient] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         # Not the loop's own executor: an outage must not use up the threads that others rely on.
@@ -62,40 +66,70 @@ class Admin:
     def close(self) -> None:
         if not self._closed.is_set():
             self._closed.set()
-            self._threads.submit(self._drop_client)
+            self._threads.submit(self._drop_clients)
             self._threads.shutdown(wait=False)
 
-    def _drop_client(self) -> None:
+    def _drop_clients(self) -> None:
         # Destroying a client joins its threads, which is why the event loop does not do it.
         with self._lock:
-            self._client = None
+            self._clients.clear()
 
     @property
     def client(self) -> AdminClient:
+        """For every request but those to a group's coordinator, which `ask_groups` makes."""
+        return self._connect("cluster")
+
+    def _connect(self, purpose: str) -> AdminClient:
         with self._lock:
             if self._closed.is_set():
                 raise Unavailable("the connection to Kafka was closed")
-            if self._client is None:
-                self._client = self.options.create(AdminClient, self.options.admin() | {"error_cb": self.outage.note})
-            return self._client
+            if purpose not in self._clients:
+                config = self.options.admin() | {"error_cb": self.outage.note}
+                self._clients[purpose] = self.options.create(AdminClient, config)
+            return self._clients[purpose]
 
-    def answer(self, future: Future[Any], subject: str, *, expected: Iterable[int] = ()) -> Any:
-        """The result, or the KafkaError if its code is `expected`. Raises Unavailable or ConfigError."""
-        client = self.client
-        while True:
-            try:
-                result = future.result(0.25)
-                break
-            except TimeoutError:
-                if self._closed.is_set():
-                    raise Unavailable("the connection to Kafka was closed") from None
-            except KafkaException as failure:
-                result = failure.args[0]
-                break
+    def ask_groups(self, groups: Iterable[str], request: _GroupRequest) -> dict[str, Any]:
+        """Each group's answer, or a KafkaError for one that does not exist.
+
+        librdkafka aborts the process if such a request times out and its coordinator then comes back. So it is
+        given a timeout that it never reaches, and when ours passes the client is thrown away, request and all.
+        """
+        client = self._connect("groups")
+        try:
+            asked = {group: request(client, group, _LONGEST_SECONDS)[group] for group in groups}
+            deadline, absent = time.monotonic() + TIMEOUT_SECONDS, [KafkaError.GROUP_ID_NOT_FOUND]
+            return {
+                group: self.answer(future, f"the group {group}", expected=absent, deadline=deadline)
+                for group, future in asked.items()
+            }
+        except BaseException:
+            with self._lock:
+                if self._clients.get("groups") is client:
+                    del self._clients["groups"]
+            raise
+        finally:
+            client.poll(0)
+            # A traceback would otherwise keep it alive.
+            del client
+
+    def answer(
+        self, future: Future[Any], subject: str, *, expected: Iterable[int] = (), deadline: float = math.inf
+    ) -> Any:
+        """The result, or the KafkaError if its code is `expected`. Raises Unavailable or Denied."""
+        while not wait([future], 0.25).done and time.monotonic() < deadline and not self.closed:
+            pass
         # This runs the error callback, which learns why connections fail.
-        client.poll(0)
-        if isinstance(result, KafkaError) and result.code() not in expected:
-            raise self.problem(result, subject)
+        self.client.poll(0)
+        try:
+            result = future.result(0)
+        except TimeoutError:
+            result = KafkaError(KafkaError._TIMED_OUT)
+        except KafkaException as failure:
+            result = failure.args[0]
+        # A listing that asks every broker reports their failures inside its result.
+        for error in [result] if isinstance(result, KafkaError) else getattr(result, "errors", ()):
+            if error.code() not in expected:
+                raise self.problem(error, subject)
         self.outage.ended()
         return result
 
@@ -147,15 +181,14 @@ class Admin:
 
     def commits(self, groups: Iterable[str]) -> dict[str, dict[tuple[str, int], int]]:
         """Per group, the committed offset of each topic and partition that has one."""
-        asked = {
-            group: self.client.list_consumer_group_offsets(
-                [ConsumerGroupTopicPartitions(group)], request_timeout=TIMEOUT_SECONDS
-            )[group]
-            for group in groups
-        }
+        answers = self.ask_groups(
+            groups,
+            lambda client, group, seconds: client.list_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(group)], request_timeout=seconds
+            ),
+        )
         commits = {}
-        for group, future in asked.items():
-            found = self.answer(future, f"the group {group}", expected=[KafkaError.GROUP_ID_NOT_FOUND])
+        for group, found in answers.items():
             listed = [] if isinstance(found, KafkaError) else found.topic_partitions
             commits[group] = {(each.topic, each.partition): each.offset for each in listed if each.offset >= 0}
         return commits

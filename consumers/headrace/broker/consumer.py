@@ -1,5 +1,6 @@
 """One membership of a lane's group. Only the lane's polling thread calls it: calls on a consumer are serialised."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -232,10 +233,9 @@ class Member:
         code, now = error.code(), time.monotonic()
         if error.fatal() or code == KafkaError._FATAL:
             self._fatal = error
-        elif code not in self._warned_at or now - self._warned_at[code] > _REPEAT_WARNING_SECONDS:
+        elif code not in _MISSING_TOPIC and now - self._warned_at.get(code, -math.inf) > _REPEAT_WARNING_SECONDS:
             self._warned_at[code] = now
-            event = "kafka_topic_awaited" if code in _MISSING_TOPIC else "kafka_consumer_error"
-            _log.warning(event, topic=self._lane.topic, cause=self._options.describe(error))
+            _log.warning("kafka_consumer_error", topic=self._lane.topic, cause=self._options.describe(error))
 
     def _at(self, partition: int, offset: int = OFFSET_BEGINNING) -> TopicPartition:
         return TopicPartition(self._lane.topic, partition, offset)

@@ -47,14 +47,13 @@ def lag(admin: Admin, lanes: Sequence[str], ages: bool) -> list[PartitionLag]:
 
 
 def members(admin: Admin, lanes: Sequence[str]) -> dict[str, list[GroupMember]]:
-    if not lanes:
-        return {}
-    groups = sorted({admin.group(lane) for lane in lanes})
-    asked = admin.client.describe_consumer_groups(groups, request_timeout=TIMEOUT_SECONDS)
+    answers = admin.ask_groups(
+        {admin.group(lane) for lane in lanes},
+        lambda client, group, seconds: client.describe_consumer_groups([group], request_timeout=seconds),
+    )
     found = {}
     for lane in lanes:
-        group, topic = admin.group(lane), admin.topic(lane)
-        described = admin.answer(asked[group], f"the group {group}", expected=[KafkaError.GROUP_ID_NOT_FOUND])
+        described, topic = answers[admin.group(lane)], admin.topic(lane)
         found[lane] = [
             GroupMember(
                 member.client_id,
@@ -69,8 +68,6 @@ def members(admin: Admin, lanes: Sequence[str]) -> dict[str, list[GroupMember]]:
 def user_lanes(admin: Admin) -> list[str]:
     """The lanes on users' own topics, as far as this prefix's groups reveal them."""
     listed = admin.answer(admin.client.list_consumer_groups(request_timeout=TIMEOUT_SECONDS), "its groups")
-    for error in listed.errors:
-        raise admin.problem(error, "its groups")
     stem = admin.group("")
     names = {group.group_id.removeprefix(stem) for group in listed.valid if group.group_id.startswith(stem)}
     return [topics.user_lane(name) for name in sorted(names - set(topics.LANES)) if name]

@@ -34,6 +34,7 @@ class KafkaSource:
         self.joined = False
         self.partitions: frozenset[int] = frozenset()
         self.partition_count = 0
+        self._missing = False
         self._admin = admin
         self._loop = asyncio.get_running_loop()
         self._on_assignment = on_assignment
@@ -86,6 +87,9 @@ class KafkaSource:
         self.joined, self.partitions = False, frozenset()
 
     def note_partition_count(self, count: int) -> None:
+        if not count and not self._missing:
+            _log.warning("kafka_topic_awaited", topic=self._subscription.topic)
+        self._missing = not count
         if count > self.partition_count and not self.closed:
             self.partition_count = count
             self._on_assignment()
