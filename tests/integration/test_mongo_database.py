@@ -153,6 +153,7 @@ def test_a_transient_error_on_one_document_repeats_the_write(own):
     assert len(logs) == 2
 
 
+@pytest.mark.slow
 def test_an_impatient_database_waits_for_a_slow_query_but_not_for_a_silent_server(own, mongo_proxy):
     settings, client = own
     slow = {"failCommands": ["distinct"], "blockConnection": True, "blockTimeMS": 4000}

@@ -248,6 +248,7 @@ def test_a_standby_takes_over_and_repeats_events_under_their_own_ids_and_times(s
     assert scene.db.watchers.find_one()["until"] == 0
 
 
+@pytest.mark.slow
 def test_the_position_never_passes_what_kafka_has_not_acknowledged(scene, kafka_proxy):
     watcher = scene.watch("orders", settings=kafka_proxy.settings).ready()
     kafka_proxy.cut()
@@ -260,6 +261,7 @@ def test_the_position_never_passes_what_kafka_has_not_acknowledged(scene, kafka_
     assert scene.topics.wait(ROWS, "a")[0]["row"] == {"_id": "a"}
 
 
+@pytest.mark.slow
 def test_images_are_demanded_if_they_may_not_be_turned_on(scene, cli):
     scene.db.create_collection("orders")
     refused = cli("watch", "orders", "--no-enable-images", check=False, partitions=1)
@@ -311,3 +313,43 @@ def test_a_quiet_collection_survives_a_rolling_oplog_and_a_real_gap_is_reported(
         assert watcher.logged("watch_history_lost")
         assert 'headrace_watch_history_lost_total{worksheet="orders"} 1.0' in watcher.get("/metrics")[1]
         assert {event["row_id"] for event in scene.topics.wait(ROWS)} == {"while-down", "still-in-the-oplog"}
+
+
+def test_a_burst_of_several_batches_arrives_whole_and_in_order(shop):
+    shop.db.orders.insert_one({"_id": "burst", **ACME})
+    shop.topics.wait(ROWS, "burst")
+    shop.db.orders.insert_many([{"_id": f"burst-{n}", **ACME} for n in range(5000)])
+    shop.topics.wait(ROWS, "burst-4999")
+    arrived = [event["row_id"] for event in shop.topics.wait(ROWS) if event["row_id"].startswith("burst-")]
+    assert arrived == [f"burst-{n}" for n in range(5000)]
+
+
+@pytest.mark.slow
+def test_the_read_role_is_enough_once_images_are_on_and_no_password_is_logged(scene, cli, tmp_path):
+    key = tmp_path / "key"
+    key.write_text(uuid.uuid4().hex)
+    key.chmod(0o600)
+    with (
+        own_replica_set(tmp_path, f"--keyFile={key}") as uri,
+        MongoClient(uri, username="root", password="root") as source,
+    ):
+        with MongoClient(uri) as first:
+            first.admin.command("createUser", "root", pwd="root", roles=["root"])
+        source.shop.command("createUser", "reader", pwd="hunter2", roles=["read"])
+        source.shop.create_collection("orders")
+        reader = uri.replace("//", "//reader:hunter2@").replace("/?", "/shop?")
+
+        refused = cli("watch", "orders", env={"HEADRACE_SOURCE_URI": reader}, check=False, partitions=1)
+        assert '"collMod": "orders"' in refused.stderr and "hunter2" not in refused.stderr
+        source.shop.command("collMod", "orders", changeStreamPreAndPostImages={"enabled": True})
+        wrong = scene.watch("orders", HEADRACE_SOURCE_URI=reader.replace("hunter2", "hunter3"))
+        watcher = scene.watch("orders", HEADRACE_SOURCE_URI=reader).ready()
+        source.shop.orders.insert_one({"_id": "a"})
+        scene.topics.wait(ROWS, "a")
+        assert wrong.wait_for_log("mongodb_unavailable")["cause"] == "AuthenticationFailed (code 18)"
+        assert wrong.get("/readyz")[0] == 503
+        watcher.stop()
+        wrong.stop()
+        assert "hunter" not in "".join(log.read_text() for log in tmp_path.glob("*.log")) + str(
+            scene.db.watchers.find_one()
+        )
