@@ -19,6 +19,7 @@ MAX_CAUSE_DEPTH = 10
 RowEvent = Literal["created", "updated", "deleted"]
 Cause = Annotated[tuple[str, ...], Meta(max_length=100, description="The workflows that led to this, oldest first")]
 _NULL = Raw(NULL)
+_NO_IMAGES = (_NULL, _NULL)
 
 
 class Envelope(Struct, kw_only=True, omit_defaults=True):
@@ -102,6 +103,7 @@ class _Kind(Struct):
 Message = Start | Signal | Update | Query | Cancel | Resume
 _Decoded = TypeVar("_Decoded")
 _kind = msgspec.json.Decoder(_Kind)
+_start = msgspec.json.Decoder(Start)
 _rows = msgspec.json.Decoder(RowMessage)
 _row = msgspec.json.Decoder(Row)
 _any = msgspec.json.Decoder(Raw)
@@ -119,7 +121,14 @@ def encode_message(message: Message | RowMessage) -> bytes:
     """Raises BadInput for what a worker would refuse."""
     _check_names(message)
     data = msgspec.json.encode(message)
-    check_limits(data, "the message", envelope=3 if isinstance(message, RowMessage) else 1)
+    if isinstance(message, RowMessage):
+        decode_rows(data)
+    elif isinstance(message, Start) and (message.at is not None or message.deadline is not None or message.cause):
+        # Only decoding checks these fields' bounds. An infinite deadline is written as null, so compare too.
+        if _parse(_start, _checked(data, envelope=1)).deadline != message.deadline:
+            raise BadInput(Code.INVALID_MESSAGE, "`deadline` must be a finite number of seconds")
+    else:
+        check_limits(data, "the message", envelope=1)
     return data
 
 
@@ -146,8 +155,8 @@ def decode_rows(value: bytes | None) -> RowMessage:
     _check_names(message)
     if message.rows is None:
         _check_row(message)
-    elif message.row_id is not None:
-        raise BadInput(Code.INVALID_MESSAGE, "give either `row_id` or `rows`, not both")
+    elif message.row_id is not None or message.event is not None or (message.row, message.before) != _NO_IMAGES:
+        raise BadInput(Code.INVALID_MESSAGE, "give either `rows` or one row's `row_id`, `event`, `row` and `before`")
     return message
 
 
@@ -204,7 +213,7 @@ def _parse(decoder: msgspec.json.Decoder[_Decoded], data: bytes | Raw) -> _Decod
 
 def _check_format(version: int) -> None:
     if version != FORMAT:
-        raise BadInput(Code.UNSUPPORTED_VERSION, f"`v` is {version}, and this release reads format {FORMAT}")
+        raise BadInput(Code.UNSUPPORTED_VERSION, f"`v` is {str(version)[:20]}, and this release reads format {FORMAT}")
 
 
 def _check_names(message: Message | RowMessage) -> None:

@@ -40,7 +40,11 @@ def encode(value: object, what: str) -> bytes:
 
 
 def decode(data: bytes | msgspec.Raw) -> Any:
-    return _decode(data)
+    """Raises BadInput for valid JSON too, if it holds a number such as 1e999 that Python cannot."""
+    try:
+        return _decode(data)
+    except msgspec.DecodeError as error:
+        raise BadInput(Code.INVALID_JSON, f"the value cannot be read: {error}") from None
 
 
 def check_limits(data: bytes, what: str, *, envelope: int = 0) -> None:
