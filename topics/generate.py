@@ -69,7 +69,7 @@ def _object(kind: type) -> Schema:
     raw = [(field.name, Any, None) for field in msgspec.structs.fields(kind) if isinstance(field.default, msgspec.Raw)]
     twin = msgspec.defstruct(kind.__name__, raw, bases=(kind,), kw_only=True, namespace={"__doc__": kind.__doc__})
     _, definitions = msgspec.json.schema_components([twin])
-    schema = definitions[kind.__name__]
+    schema: Schema = definitions[kind.__name__]
     for name, field in schema["properties"].items():
         if name in _NAMES:
             field |= _NAME | {"description": f"At most {MAX_NAME_BYTES} bytes of UTF-8"}

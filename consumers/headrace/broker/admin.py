@@ -193,6 +193,12 @@ class Admin:
             commits[group] = {(each.topic, each.partition): each.offset for each in listed if each.offset >= 0}
         return commits
 
+    def members(self, groups: Iterable[str]) -> dict[str, list[Any]]:
+        answers = self.ask_groups(
+            groups, lambda client, group, seconds: client.describe_consumer_groups([group], request_timeout=seconds)
+        )
+        return {group: [] if isinstance(found, KafkaError) else found.members for group, found in answers.items()}
+
     def offsets(self, lane: str) -> dict[int, range]:
         return self.bounds(self.partition_counts([lane])).get(lane, {})
 

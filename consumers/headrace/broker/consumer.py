@@ -20,6 +20,7 @@ _log = structlog.get_logger(__name__)
 _IDLE_SECONDS = 0.4
 _STORE_SECONDS = 0.05
 _FULL_SECONDS = 0.5
+_JOIN_CHECK_SECONDS = 2
 _REPEAT_WARNING_SECONDS = 300
 _MISSING_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
 
@@ -54,6 +55,7 @@ class Subscription:
     ledger: Ledger
     prefetch: Prefetch
     closing: threading.Event
+    is_member: Callable[[str], bool]
     on_progress: Callable[[], None]
     on_membership: Callable[[bool], None]
     on_loss: Callable[[int, int], None]
@@ -65,7 +67,8 @@ class Member:
         self._ledger = subscription.ledger
         self._options = options
         self._outage = outage
-        self._paused = False
+        self._paused = self._joined = False
+        self._join_checked_at = time.monotonic()
         self._polled_at = self._stored_at = 0.0
         self._revoked: set[int] = set()
         self._warned_at: dict[int, float] = {}
@@ -96,6 +99,8 @@ class Member:
         if now - self._stored_at >= _STORE_SECONDS:
             self._stored_at = now
             self._store()
+        if not self._joined and self._options.protocol == "consumer":
+            self._check_joined(now)
         if room := prefetch.room:
             self._pause(False)
             self._fetch(room, _IDLE_SECONDS if self._ledger.settled() else _STORE_SECONDS)
@@ -106,6 +111,17 @@ class Member:
             self._fetch(1, 0)
         else:
             prefetch.wait_for_room(2 * _STORE_SECONDS)
+
+    def _check_joined(self, now: float) -> None:
+        """Under the `consumer` protocol, a member that is given no partition gets no callback."""
+        if now - self._join_checked_at >= _JOIN_CHECK_SECONDS:
+            if self._lane.is_member(self._consumer.memberid()):
+                self._announce(joined=True)
+            self._join_checked_at = time.monotonic()
+
+    def _announce(self, *, joined: bool) -> None:
+        self._joined = joined
+        self._lane.on_membership(joined)
 
     def _fetch(self, limit: int, wait_seconds: float) -> None:
         # `consume` would wait for the whole batch, so wait for one record and then take what is there.
@@ -191,7 +207,7 @@ class Member:
         consumer.incremental_assign(starts)
         # A partition keeps its pause flag from an earlier assignment.
         self._apply_pause(starts)
-        self._lane.on_membership(True)
+        self._announce(joined=True)
 
     def _committed(self, partitions: list[TopicPartition]) -> list[TopicPartition]:
         """Guessing would repeat or skip records, so this waits out an outage."""
@@ -221,7 +237,7 @@ class Member:
         self._revoked |= partitions
         self._ledger.revoke(partitions)
         self._lane.prefetch.keep_only(self._ledger.owns)
-        self._lane.on_membership(joined)
+        self._announce(joined=joined)
 
     def _on_error(self, error: KafkaError) -> None:
         if error.fatal():

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from confluent_kafka import KafkaError
-
 from headrace.broker.admin import TIMEOUT_SECONDS, Admin, first_unread
 from headrace.broker.reader import read
 from headrace.model import topics
@@ -47,20 +45,17 @@ def lag(admin: Admin, lanes: Sequence[str], ages: bool) -> list[PartitionLag]:
 
 
 def members(admin: Admin, lanes: Sequence[str]) -> dict[str, list[GroupMember]]:
-    answers = admin.ask_groups(
-        {admin.group(lane) for lane in lanes},
-        lambda client, group, seconds: client.describe_consumer_groups([group], request_timeout=seconds),
-    )
+    listed = admin.members({admin.group(lane) for lane in lanes})
     found = {}
     for lane in lanes:
-        described, topic = answers[admin.group(lane)], admin.topic(lane)
+        topic = admin.topic(lane)
         found[lane] = [
             GroupMember(
                 member.client_id,
                 member.host.lstrip("/"),
                 tuple(sorted(each.partition for each in member.assignment.topic_partitions if each.topic == topic)),
             )
-            for member in ([] if isinstance(described, KafkaError) else described.members)
+            for member in listed[admin.group(lane)]
         ]
     return found
 

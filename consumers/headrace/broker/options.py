@@ -81,7 +81,7 @@ _NO_SUCH_OPTION = "headrace.end.of.check"
 class Options:
     def __init__(self, settings: Settings) -> None:
         self.servers = settings.kafka.bootstrap_servers
-        self._protocol = settings.kafka.group_protocol
+        self.protocol = settings.kafka.group_protocol
         self._given: Config = dict(settings.kafka.options)
         for name, value in self._given.items():
             self._check(name, value)
@@ -93,8 +93,8 @@ class Options:
         return self._merge(_PRODUCER, _FIXED_PRODUCER)
 
     def consumer(self, group: str) -> Config:
-        fixed = _FIXED_CONSUMER | {"group.id": group, "group.protocol": self._protocol}
-        if self._protocol == "consumer":
+        fixed = _FIXED_CONSUMER | {"group.id": group, "group.protocol": self.protocol}
+        if self.protocol == "consumer":
             return self._merge(_CONSUMER, fixed)
         return self._merge(_CONSUMER | _CLASSIC, fixed | {"partition.assignment.strategy": "cooperative-sticky"})
 
@@ -130,7 +130,7 @@ class Options:
             raise ConfigError(f"{where} cannot be set here; set {_OWN_SETTING[plain]} instead")
         if plain in _RESERVED or (plain in _FIXED and str(value).lower() != str(_FIXED[plain]).lower()):
             raise ConfigError(f"{where} cannot be changed, because Headrace's guarantees depend on it; remove it")
-        if self._protocol == "consumer" and name in _CLASSIC:
+        if self.protocol == "consumer" and name in _CLASSIC:
             raise ConfigError(f"{where} is set on the broker when kafka.group_protocol is consumer; remove it")
         try:
             # Options are applied in order, so the unknown one ends the check before any client exists.

@@ -51,6 +51,7 @@ class KafkaSource:
             ledger=self._ledger,
             prefetch=self._prefetch,
             closing=self._closing,
+            is_member=self._is_member,
             on_progress=self._note_progress,
             on_membership=self._announce,
             on_loss=lambda partition, count: wake(self._loop, on_loss, partition, count),
@@ -120,6 +121,13 @@ class KafkaSource:
 
     def _note_progress(self) -> None:
         self._progress_at = time.monotonic()
+
+    def _is_member(self, member_id: str) -> bool:
+        group = self._subscription.group
+        try:
+            return any(member.member_id == member_id for member in self._admin.members([group])[group])
+        except (Unavailable, ConfigError):
+            return False
 
     def _announce(self, joined: bool) -> None:
         if self.closed:
