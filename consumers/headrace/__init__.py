@@ -1,1 +1,107 @@
 """Durable workflows on Apache Kafka and MongoDB."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.client.async_client import AsyncClient
+    from headrace.client.async_run import AsyncRun
+    from headrace.client.client import Client, Run
+    from headrace.client.description import RunDescription
+    from headrace.model.errors import (
+        BadInput,
+        Cancelled,
+        ConfigError,
+        Fatal,
+        HeadraceError,
+        Refused,
+        Rejected,
+        RetryAfter,
+        RunFailed,
+        StepFailed,
+        Unavailable,
+    )
+    from headrace.model.runs import Status
+    from headrace.sdk.app import App
+    from headrace.sdk.context import Context
+    from headrace.sdk.entities import Entity, query, signal, update
+    from headrace.sdk.locks import Lock
+    from headrace.sdk.schedules import Cron, Every
+    from headrace.sdk.steps import Retry, StepInfo, current_step
+    from headrace.sdk.triggers import OnRow, OnTopic, RowChange
+
+__all__ = [
+    "App",
+    "AsyncClient",
+    "AsyncRun",
+    "BadInput",
+    "Cancelled",
+    "Client",
+    "ConfigError",
+    "Context",
+    "Cron",
+    "Entity",
+    "Every",
+    "Fatal",
+    "HeadraceError",
+    "Lock",
+    "OnRow",
+    "OnTopic",
+    "Refused",
+    "Rejected",
+    "Retry",
+    "RetryAfter",
+    "RowChange",
+    "Run",
+    "RunDescription",
+    "RunFailed",
+    "Status",
+    "StepFailed",
+    "StepInfo",
+    "Unavailable",
+    "current_step",
+    "query",
+    "signal",
+    "update",
+]
+
+# Names are imported on first use, so that the command line starts at once.
+_HOMES = {
+    "client.async_client": ("AsyncClient",),
+    "client.async_run": ("AsyncRun",),
+    "client.client": ("Client", "Run"),
+    "client.description": ("RunDescription",),
+    "model.errors": (
+        "BadInput",
+        "Cancelled",
+        "ConfigError",
+        "Fatal",
+        "HeadraceError",
+        "Refused",
+        "Rejected",
+        "RetryAfter",
+        "RunFailed",
+        "StepFailed",
+        "Unavailable",
+    ),
+    "model.runs": ("Status",),
+    "sdk.app": ("App",),
+    "sdk.context": ("Context",),
+    "sdk.entities": ("Entity", "query", "signal", "update"),
+    "sdk.locks": ("Lock",),
+    "sdk.schedules": ("Cron", "Every"),
+    "sdk.steps": ("Retry", "StepInfo", "current_step"),
+    "sdk.triggers": ("OnRow", "OnTopic", "RowChange"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from headrace.model.settings import Settings
 
 
-def configure_logging(settings: "Settings") -> None:
+def configure_logging(settings: "Settings", *extra: Processor) -> None:
     """Route structlog, `logging` and warnings through one handler. Calling it again replaces that handler."""
     terminal = sys.stderr.isatty()
     console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     shared: list[Processor] = [
         structlog.contextvars.merge_contextvars,
+        *extra,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="%H:%M:%S" if console else "iso", utc=not console),
         # Plain tracebacks: the rich ones print local variables, which hold payloads.

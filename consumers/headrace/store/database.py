@@ -35,7 +35,7 @@ class Update(NamedTuple):
     where: Filter
     change: Mapping[str, Any]
     upsert: bool = False
-    index: str | None = None
+    index: str | None = None  # type: ignore[assignment]
 
 
 @dataclass(slots=True)

@@ -1,0 +1,112 @@
+"""The blocking client. It is the asyncio client, on a thread of its own."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+from headrace.client.async_client import AsyncClient, StartLane
+from headrace.client.async_run import AsyncRun
+from headrace.client.bridge import Blocking, Bridge, LoopThread, blocking
+from headrace.model.durations import Duration
+from headrace.model.messages import DEFAULT_WORKSPACE
+from headrace.model.settings import Settings
+
+Result = TypeVar("Result")
+
+
+class StartOptions(TypedDict, total=False):
+    workspace: str
+    run_id: str | None
+    lane: StartLane
+    key: str | None
+    at: datetime | None
+    deadline: Duration | None
+    signal: tuple[str, Any] | None
+
+
+class Run(Blocking, Generic[Result]):
+    """A handle on one run."""
+
+    __slots__ = ()
+    _twin: AsyncRun[Result]
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    @property
+    def run_id(self) -> str:
+        return self._twin.run_id
+
+    id = run_id
+
+    @property
+    def workspace(self) -> str:
+        return self._twin.workspace
+
+    def result(self, timeout: Duration | None = None) -> Result:
+        """Raises RunFailed if the run failed or was cancelled, and TimeoutError if it has not ended in time."""
+        return self._bridge.call(self._twin.result(timeout))
+
+    describe = blocking(AsyncRun.describe)
+    signal = blocking(AsyncRun.signal)
+    update = blocking(AsyncRun.update)
+    query = blocking(AsyncRun.query)
+    state = blocking(AsyncRun.state)
+    cancel = blocking(AsyncRun.cancel)
+    retry = blocking(AsyncRun.retry)
+
+
+class Client(Blocking):
+    """Safe to share between threads. It takes the same arguments as AsyncClient."""
+
+    _twin: AsyncClient
+    _bridge: Bridge
+
+    def __init__(
+        self, settings: Settings | None = None, /, *, config: str | Path | None = None, **overrides: Any
+    ) -> None:
+        twin = AsyncClient(settings, config=config, **overrides)
+        super().__init__(LoopThread(), twin)
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._bridge.call(self._twin.close())
+            self._bridge.close()
+
+    def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> Run[Any]:
+        """A handle on a run, which need not exist yet."""
+        return Run(self._bridge, self._twin.run(run_id, workspace=workspace))
+
+    @overload
+    def start(
+        self, workflow: Callable[..., Awaitable[Result]], input: Any = None, **options: Unpack[StartOptions]
+    ) -> Run[Result]: ...
+    @overload
+    def start(self, workflow: str | type, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
+    def start(self, workflow: Any, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
+        """Returns once Kafka has it. A run id that exists starts nothing."""
+        return Run(self._bridge, self._bridge.call(self._twin.start(workflow, input, **options)))
+
+    def start_many(
+        self,
+        workflow: Callable[..., Awaitable[Result]] | str | type,
+        inputs: Iterable[Any],
+        *,
+        workspace: str = DEFAULT_WORKSPACE,
+        run_ids: Iterable[str] | None = None,
+        lane: StartLane = "main",
+    ) -> list[Run[Result]]:
+        """A run per input, sent in bulk. Give `run_ids` to make it safe to repeat after an error."""
+        # Read here: an iterator that blocks must not block the thread that serves other callers.
+        ids = None if run_ids is None else list(run_ids)
+        starting = self._twin.start_many(workflow, list(inputs), workspace=workspace, run_ids=ids, lane=lane)
+        return [Run(self._bridge, run) for run in self._bridge.call(starting)]

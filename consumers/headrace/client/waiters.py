@@ -1,0 +1,141 @@
+"""Waiting for endings and answers. All waiters share one change stream, or one poll when that is cheaper."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+
+from headrace.engine.admission import REMEDIES
+from headrace.model.errors import Unavailable
+from headrace.store.schema import MAIL, RUNS
+from headrace.store.store import Store
+
+log = logging.getLogger("headrace.client")
+
+_MARKS = {RUNS: "ended", MAIL: "answered"}
+# With more waiters than this, or more of other callers' events in a second, polling costs less.
+_MANY = 300
+_POLL_SECONDS = 0.05
+_STREAM_IDLE_SECONDS = 10
+_CHUNK = 2000
+
+Mark = tuple[str, str]
+
+
+class Waiters:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: dict[Mark, list[asyncio.Future[None]]] = {}
+        self._unchecked: dict[Mark, None] = {}
+        self._told_held: set[str] = set()
+        self._wake = asyncio.Event()
+        self._checking: asyncio.Task[None] | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._streaming = False
+
+    async def ended(self, key: str) -> None:
+        await self._wait((RUNS, key))
+
+    async def answered(self, mail_id: str) -> None:
+        await self._wait((MAIL, mail_id))
+
+    async def close(self) -> None:
+        for task in (self._checking, self._following):
+            if task is not None:
+                task.cancel()
+                with suppress(asyncio.CancelledError):
+                    await task
+        self._fail_all(Unavailable("the client was closed"))
+
+    async def _wait(self, mark: Mark) -> None:
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(mark, []).append(future)
+        self._unchecked[mark] = None
+        self._wake.set()
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self._check())
+        try:
+            await future
+        finally:
+            with suppress(KeyError, ValueError):
+                self._waiting[mark].remove(future)
+                if not self._waiting[mark]:
+                    del self._waiting[mark]
+
+    async def _check(self) -> None:
+        """Read newcomers at once, and everyone now and then: often without a stream, as a safety net with one."""
+        loop = asyncio.get_running_loop()
+        all_at = loop.time()
+        while self._waiting:
+            pause = 1.0 if self._streaming else _POLL_SECONDS * (1 + len(self._waiting) / 1000)
+            marks, self._unchecked = self._unchecked, {}
+            if loop.time() >= all_at + pause - 1e-3:
+                marks, all_at = dict.fromkeys(self._waiting), loop.time()
+            self._wake.clear()
+            try:
+                await self._read(marks)
+            except Unavailable:
+                await asyncio.sleep(0.5)
+            except Exception as error:
+                self._fail_all(error)
+            if 0 < len(self._waiting) <= _MANY and (self._following is None or self._following.done()):
+                self._following = asyncio.create_task(self._follow())
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(all_at + pause):
+                    await self._wake.wait()
+        self._told_held.clear()
+
+    async def _read(self, marks: Collection[Mark]) -> None:
+        keys = [key for collection, key in marks if collection == RUNS]
+        for start in range(0, len(keys), _CHUNK):
+            heads = await self._store.heads.peek(keys[start : start + _CHUNK], ("ended", "hold", "reason", "run_id"))
+            for key, head in heads.items():
+                if "ended" in head:
+                    self._resolve((RUNS, key))
+                elif "hold" in head and head["hold"] not in self._told_held:
+                    self._told_held.add(head["hold"])
+                    log.warning("Run %r is held: %s", head["run_id"], REMEDIES.get(head["reason"], head["reason"]))
+        if ids := [identity for collection, identity in marks if collection == MAIL]:
+            for identity in await self._store.inbox.answers(ids):
+                self._resolve((MAIL, identity))
+
+    async def _follow(self) -> None:
+        with suppress(Unavailable):
+            async with self._store.database.watch(_MARKS) as changes:
+                self._switch(streaming=True)
+                loop = asyncio.get_running_loop()
+                second, unwanted = loop.time(), 0
+                try:
+                    async with asyncio.timeout(_STREAM_IDLE_SECONDS) as idle:
+                        async for mark in changes:
+                            if mark in self._waiting:
+                                self._resolve(mark)
+                                idle.reschedule(loop.time() + _STREAM_IDLE_SECONDS)
+                            elif loop.time() - second > 1:
+                                second, unwanted = loop.time(), 0
+                            elif (unwanted := unwanted + 1) > _MANY:
+                                break
+                            if len(self._waiting) > _MANY:
+                                break
+                except TimeoutError:
+                    return
+                finally:
+                    self._switch(streaming=False)
+        # It broke, or is too busy: polling takes over for a while.
+        await asyncio.sleep(5)
+
+    def _switch(self, *, streaming: bool) -> None:
+        """A change may have fallen between the two ways of looking, so everyone is read once more."""
+        self._streaming = streaming
+        self._unchecked = dict.fromkeys(self._waiting)
+        self._wake.set()
+
+    def _resolve(self, mark: Mark) -> None:
+        for future in self._waiting.pop(mark, ()):
+            if not future.done():
+                future.set_result(None)
+
+    def _fail_all(self, error: Exception) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for future in (future for futures in waiting.values() for future in futures if not future.done()):
+            future.set_exception(error)

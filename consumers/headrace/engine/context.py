@@ -1,0 +1,185 @@
+"""The `ctx` that workflows are given."""
+
+import inspect
+import random
+import uuid
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn
+
+from msgspec import Raw
+
+from headrace.engine.calls import All, Call, Race, Task, Window
+from headrace.engine.tickets import Section, Tickets
+from headrace.engine.turn import UNTYPED, ChildCall, SignalWait, StepCall, Timer, Turn
+from headrace.model import payloads
+from headrace.model.durations import Duration, to_ms
+from headrace.model.errors import BadInput, Code, HeadraceError
+from headrace.model.journal import OnConflict, Phase, Send, StartChild
+from headrace.model.letters import Letter
+from headrace.model.runs import MAX_CHILD_DEPTH
+from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
+from headrace.sdk.codec import Codec
+from headrace.sdk.locks import Lock
+from headrace.sdk.steps import StepDefinition
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class Continue(BaseException):
+    """Unwinds a workflow that continues as new."""
+
+    def __init__(self, input: bytes) -> None:
+        self.input = input
+
+
+class RunContext:
+    def __init__(self, turn: Turn, is_entity: bool) -> None:
+        self._turn = turn
+        self._is_entity = is_entity
+        self._head = turn.books.head
+        self._tickets = Tickets(turn)
+        self._compensations: list[tuple[StepDefinition, list[Any]]] = []
+        self._finished_with: bytes | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self._head.run_id
+
+    @property
+    def workspace(self) -> str:
+        return self._head.workspace
+
+    @property
+    def parent_id(self) -> str | None:
+        return self._head.parent
+
+    def step(self, step: Any, /, *args: Any) -> Call:
+        definition = _step_definition(step)
+        return StepCall(self._turn, definition, definition.check_arguments(args))
+
+    def child(self, workflow: Any, input: Any = None, /, *, detached: bool = False, run_id: str | None = None) -> Call:
+        turn, head = self._turn, self._head
+        name = workflow_name(workflow)
+        if head.depth >= MAX_CHILD_DEPTH:
+            raise BadInput(Code.LIMIT_EXCEEDED, f"children may be nested {MAX_CHILD_DEPTH} levels deep")
+        if run_id is not None and payloads.check_name(run_id, "run_id") in turn.children:
+            raise BadInput(Code.INVALID_INPUT, f"this run already waits for a child with the id {run_id}")
+        data = payloads.encode(input, f"the input of workflow {name}")
+        key = turn.next_key(f"@child {name}")
+        run_id = run_id or f"{name[:40]}-{turn.unique(key)[:24]}"
+        locks = () if detached else (*head.ancestor_locks, *self._tickets.held_here())
+        turn.books.add_once(key, StartChild(key, turn.now, run_id, name, Raw(data), not detached, locks))
+        if detached:
+            return self._ended(run_id)
+        definition = definition_of(workflow)
+        if isinstance(definition, WorkflowDefinition) and not definition.is_entity:
+            return ChildCall(turn, key, run_id, definition.signature.result)
+        return ChildCall(turn, key, run_id, UNTYPED)
+
+    def sleep(self, duration: Duration) -> Call:
+        return Timer(self._turn, to_ms(duration))
+
+    def all(self, *calls: Any) -> Call:
+        return All(self._turn, [self._as_call(each, "all") for each in calls])
+
+    def race(self, *calls: Any) -> Call:
+        if not calls:
+            raise ValueError("ctx.race needs at least one call")
+        return Race(self._turn, [self._as_call(each, "race") for each in calls])
+
+    def map(self, target: Any, items: Iterable[Any], *, concurrency: int = 10, on_error: str = "fail") -> Call:
+        if concurrency < 1 or on_error not in ("fail", "collect"):
+            raise ValueError('ctx.map needs a concurrency of at least 1, and on_error "fail" or "collect"')
+        call = self.step if isinstance(definition_of(target), StepDefinition) else self.child
+        return Window(self._turn, (call(target, item) for item in list(items)), concurrency, on_error == "collect")
+
+    def wait_for_signal(self, name: str, *, timeout: Duration | None = None, type: Any = Any) -> Call:
+        if self._is_entity:
+            raise HeadraceError("An entity takes one message at a time: handle the signal with @headrace.signal")
+        payloads.check_name(name, "the signal's name")
+        self._turn.next_key("@wait")
+        return SignalWait(self._turn, name, _signal_codec(type), None if timeout is None else to_ms(timeout))
+
+    def signal(self, run_id: str, name: str, payload: Any = None, *, delay: Duration | None = None) -> Call:
+        turn = self._turn
+        payloads.check_name(run_id, "run_id")
+        payloads.check_name(name, "the signal's name")
+        data = Raw(payloads.encode(payload, f"the payload of signal {name}"))
+        not_before = turn.now + to_ms(delay) if delay else None
+        key = turn.next_key("@signal")
+        letter = Letter("signal", turn.unique(key), name, data, reminder=run_id == self.run_id)
+        turn.books.add_once(key, Send(key, run_id, letter, not_before))
+        return self._ended(None)
+
+    def lock(
+        self, key: str, *, on_conflict: OnConflict = "queue", limit: int = 1, max_hold: Duration | None = None
+    ) -> Section:
+        return Section(self._tickets, lock_key(key), Lock(key, on_conflict, limit, max_hold), whole_run=False)
+
+    def compensate(self, step: Any, /, *args: Any) -> None:
+        definition = _step_definition(step)
+        self._compensations.append((definition, definition.check_arguments(args)))
+
+    def set_phase(self, phase: str) -> None:
+        payloads.check_name(phase, "the phase")
+        key = self._turn.next_key("@phase", acts=False)
+        self._turn.books.add_once(key, Phase(key, phase, self._turn.now))
+
+    def now(self) -> datetime:
+        turn = self._turn
+        return _EPOCH + timedelta(milliseconds=turn.fact(turn.next_key("@now", acts=False), turn.now))
+
+    @cached_property
+    def _chance(self) -> random.Random:
+        return random.Random(self._turn.unique("@random"))
+
+    def random(self) -> float:
+        return self._chance.random()
+
+    def uuid(self) -> uuid.UUID:
+        return uuid.UUID(int=self._chance.getrandbits(128), version=4)
+
+    def finish(self, result: Any = None) -> None:
+        if not self._is_entity:
+            raise HeadraceError("ctx.finish is for entities; a workflow ends by returning")
+        self._finished_with = payloads.encode(result, "the run's result")
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        if self._is_entity:
+            raise HeadraceError("An entity has no history limit, so it never needs ctx.continue_as_new")
+        raise Continue(payloads.encode(input, "the new input"))
+
+    def _ended(self, value: Any) -> Call:
+        call = Call(self._turn)
+        call.end(value)
+        return call
+
+    def _as_call(self, awaitable: Any, method: str) -> Call:
+        if isinstance(awaitable, Call):
+            return awaitable
+        if not inspect.iscoroutine(awaitable):
+            raise TypeError(f"ctx.{method} takes ctx calls or coroutines, one per argument: ctx.{method}(*calls)")
+        task = Task(self._turn, awaitable)
+        task.advance()
+        return task
+
+
+def lock_key(value: object) -> str:
+    """Numbers and UUIDs name the same lock as their text."""
+    is_id = isinstance(value, int | uuid.UUID) and not isinstance(value, bool)
+    return payloads.check_name(str(value) if is_id else value, "a lock's key")
+
+
+def _step_definition(step: Any) -> StepDefinition:
+    definition = definition_of(step)
+    if not isinstance(definition, StepDefinition):
+        name = getattr(step, "__name__", type(step).__name__)
+        raise TypeError(f"{name} is not a step: decorate it with @app.step and call it as ctx.step(function, *args)")
+    return definition
+
+
+@lru_cache(maxsize=256)
+def _signal_codec(hint: Any) -> Codec:
+    return Codec(hint, "the signal's payload")

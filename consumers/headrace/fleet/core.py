@@ -1,0 +1,67 @@
+"""The parts that own and execute runs, wired together. A worker adds lanes; a quarantine process does not."""
+
+import asyncio
+from contextlib import suppress
+
+from headrace.engine.capacity import Weights
+from headrace.fleet.base import Base
+from headrace.fleet.dead_letters import DeadLetters
+from headrace.fleet.lane import Lane, MakeThreads
+from headrace.fleet.locksmith import Locksmith
+from headrace.fleet.outbox import Outbox
+from headrace.fleet.postman import Postman
+from headrace.fleet.recovery import Recovery
+from headrace.fleet.runs import Runs
+from headrace.fleet.tasks import wait_for_event
+
+_HAND_BACK_SECONDS = 3
+
+
+class Core:
+    def __init__(self, base: Base, make_threads: MakeThreads) -> None:
+        self.base = base
+        self.dead_letters = DeadLetters(base)
+        self.postman = Postman(base, self.dead_letters)
+        self.locksmith = Locksmith(base, self.postman)
+        self.runs = Runs(
+            base, self.postman, Outbox(base, self.postman, self.locksmith, self.dead_letters), self.dead_letters
+        )
+        self.recovery = Recovery(base, self.runs)
+        self._weights = Weights()
+        self._make_threads = make_threads
+
+    def lane(self, name: str) -> Lane:
+        return Lane(self.base, name, self._weights, self._make_threads)
+
+    async def start(self) -> None:
+        """Returns once the heartbeat, which the caller keeps, has registered this worker."""
+        base = self.base
+        while not base.lease.allows(base.lease.owner):
+            await asyncio.sleep(0.01)
+        await base.refresh_policy()
+        base.tasks.every(min(0.5, base.lease.beat_seconds), self.recovery.check_own)
+        base.tasks.every(30, base.store.database.sync_clock)
+
+    def stop_starting(self) -> None:
+        self.runs.stopping = True
+        for run in list(self.runs.active.values()):
+            run.stop()
+
+    async def drain(self, seconds: float) -> None:
+        """Record the steps that end in time, and hand everything back. In an outage, recovery does it later."""
+        runs, store, owner = self.runs, self.base.store, self.base.lease.owner
+        self.stop_starting()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.emptied()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HAND_BACK_SECONDS):
+                for run in list(runs.active.values()):
+                    run.hand_back()
+                await self.emptied()
+                await self.recovery.let_go({head["_id"]: head["epoch"] for head in await store.heads.owned_by(owner)})
+                await self.postman.scheduler.settled()
+
+    async def emptied(self) -> None:
+        while self.runs.active or self.runs.arriving:
+            await wait_for_event(self.runs.emptied, 0.1)

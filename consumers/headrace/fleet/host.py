@@ -1,0 +1,123 @@
+"""What a real process adds to a worker: connections, the heartbeat's thread and a watch on the event loop."""
+
+import asyncio
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, WrappedLogger
+
+from headrace.broker.kafka import KafkaBroker
+from headrace.fleet.base import Base
+from headrace.fleet.core import Core
+from headrace.fleet.jobs import Job
+from headrace.fleet.threads import ThreadPool
+from headrace.model.logs import configure_logging
+from headrace.model.settings import Settings
+from headrace.sdk.app import Catalog
+from headrace.sdk.steps import running_step
+from headrace.store.database import Document
+from headrace.store.mongo import MongoDatabase
+from headrace.store.store import Store
+
+log = structlog.get_logger()
+
+_BLOCKED_SECONDS = 1.0
+# What handing back, leaving the groups and closing the lifespan may add to `drain_seconds`.
+_EXIT_MARGIN_SECONDS = 12
+
+
+def name_the_step(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+    """Whatever a step logs says which step it was."""
+    step = running_step.get()
+    return {**step.log_fields(), **event} if isinstance(step, Job) else event
+
+
+class Host:
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        configure_logging(settings, name_the_step)
+        store = Store(MongoDatabase(settings, patient=True))
+        self.base = Base(settings, catalog, store, KafkaBroker(settings), secrets.token_hex(5), time.monotonic)
+        self.core = Core(self.base, ThreadPool)
+        self._loop_thread = threading.get_ident()
+        self._loop_seen_at = time.monotonic()
+        self._exit_by = float("inf")
+
+    @property
+    def stalled(self) -> bool:
+        return time.monotonic() - self._loop_seen_at > max(3 * self.base.settings.delivery.dead_after_seconds, 5)
+
+    def stop_on_signal(self) -> asyncio.Future[Any]:
+        """Done at SIGTERM or SIGINT. The handler is not the loop's, because it must run while a step blocks that."""
+        loop = self.base.tasks.loop
+        stop: asyncio.Future[Any] = loop.create_future()
+
+        def handle(*_: object) -> None:
+            deadline = time.monotonic() + self.base.settings.drain_seconds + _EXIT_MARGIN_SECONDS
+            self._exit_by = min(self._exit_by, deadline)
+            loop.call_soon_threadsafe(stop.cancel)
+
+        signal.signal(signal.SIGTERM, handle)
+        signal.signal(signal.SIGINT, handle)
+        return stop
+
+    def start_heartbeat(self, about: Callable[[], Document]) -> None:
+        """On a thread and a connection of its own, so that no step can stop it."""
+
+        def keep() -> None:
+            try:
+                asyncio.run(self._keep_alive(about))
+            except Exception as error:
+                self.base.tasks.loop.call_soon_threadsafe(self.base.tasks.fail, error)
+
+        threading.Thread(target=keep, name="headrace-heartbeat", daemon=True).start()
+
+    async def sign_off(self) -> None:
+        """Remove the heartbeat of a worker that owns nothing more."""
+        self.base.lease.end()
+        if not self.core.runs.active:
+            try:
+                await asyncio.wait_for(self.base.store.workers.remove([self.base.lease.owner]), 1)
+            except TimeoutError:
+                log.warning("worker.not_signed_off")
+
+    async def _keep_alive(self, about: Callable[[], Document]) -> None:
+        process = {"host": socket.gethostname(), "pid": os.getpid()}
+        store = Store(MongoDatabase(self.base.settings, patient=True))
+        await asyncio.gather(
+            self.base.lease.keep(store, lambda: about() | process | {"cpu_seconds": time.process_time()}),
+            self._watch_loop(),
+        )
+
+    async def _watch_loop(self) -> None:
+        reported = False
+        while True:
+            asked = time.monotonic()
+            self.base.tasks.loop.call_soon_threadsafe(self._loop_is_alive)
+            await asyncio.sleep(_BLOCKED_SECONDS)
+            blocked = self._loop_seen_at < asked
+            if blocked and not reported:
+                self._report_block()
+            reported = blocked
+            if time.monotonic() > self._exit_by:
+                log.error("worker.stalled", outcome="it could not drain, so its runs are charged an attempt")
+                os._exit(1)
+
+    def _loop_is_alive(self) -> None:
+        self._loop_seen_at = time.monotonic()
+
+    def _report_block(self) -> None:
+        self.base.metrics.loop_blocked.inc()
+        frame = sys._current_frames().get(self._loop_thread)
+        place = frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        while frame is not None and frame.f_code is not Job._await_step.__code__:
+            frame = frame.f_back
+        step = frame.f_locals["self"].log_fields() if frame else {}
+        log.warning("loop.blocked", **step, at=place, remedy="declare a step that blocks with def, not async def")

@@ -1,0 +1,56 @@
+"""The heartbeat, and the right to start steps that it buys."""
+
+import asyncio
+from collections.abc import Callable
+
+from headrace.store.database import Document
+from headrace.store.store import Store
+
+
+class Lease:
+    """`keep` may run on a thread of its own; the other members only read what it sets."""
+
+    def __init__(self, identity: str, dead_after_seconds: float, monotonic: Callable[[], float]) -> None:
+        self._identity = identity
+        self._dead_after = dead_after_seconds
+        self._monotonic = monotonic
+        self._lives = 0
+        self._ended = False
+        self._valid_until = float("-inf")
+        self._good_since = float("inf")
+        self.beat_seconds = min(1.0, dead_after_seconds / 5)
+        # The name on the heads that it owns. It changes if the fleet has declared this worker dead.
+        self.owner = ""
+
+    def allows(self, owner: str | None) -> bool:
+        """Whether no other worker can yet have taken the runs of `owner`."""
+        return self._monotonic() < self._valid_until and owner == self.owner
+
+    @property
+    def may_judge(self) -> bool:
+        """After an outage every heartbeat is late, so others get a full window to show that they live."""
+        now = self._monotonic()
+        return now - self._good_since >= self._dead_after and self._valid_until - now > self._dead_after / 2
+
+    def end(self) -> None:
+        self._ended = True
+
+    async def keep(self, store: Store, about: Callable[[], Document]) -> None:
+        synced_at = float("-inf")
+        while not self._ended:
+            if self._monotonic() - synced_at > 30:
+                await store.database.sync_clock()
+                synced_at = self._monotonic()
+            sent = self._monotonic()
+            expires = store.now() + round(self._dead_after * 1000)
+            if not self.owner or not await store.workers.beat(self.owner, expires, about()):
+                self._lives += 1
+                owner = f"{self._identity}.{self._lives}"
+                self._valid_until = float("-inf")
+                await store.workers.register(owner, expires, about())
+                self.owner = owner
+            answered = self._monotonic()
+            if self._valid_until - answered < self._dead_after / 2:
+                self._good_since = answered
+            self._valid_until = sent + self._dead_after
+            await asyncio.sleep(max(0.0, sent + self.beat_seconds - answered))

@@ -1,0 +1,66 @@
+"""A worker's metrics. Labels come from the app's code and from fixed lists, never from messages."""
+
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
+Counts = dict[tuple[str, tuple[tuple[str, str], ...]], float]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self._counters: dict[str, Counter] = {}
+        ProcessCollector(namespace="headrace", registry=self.registry)
+        counter, gauge = self.counter, self.gauge
+        self.messages = counter("messages", "Records handled", "lane")
+        self.lost = counter("messages_lost", "Unread records that Kafka deleted", "lane")
+        self.dead_letters = counter("dead_letters", "Dead letters written", "code")
+        self.accepted = counter("runs_accepted", "New top-level runs stored", "lane")
+        self.finished = counter("runs_finished", "Runs that ended", "workflow", "status")
+        self.throttled = counter("runs_throttled", "New runs held (soft) or failed (hard)", "limit")
+        self.redirected = counter("runs_redirected", "New runs sent to the Router lane", "reason")
+        self.released = counter("runs_released", "Held runs let go")
+        self.recovered = counter("runs_recovered", "Runs taken back from dead workers")
+        self.parked = counter("runs_parked", "Runs parked for missing or unfitting code")
+        self.fenced = counter("runs_fenced", "Runs dropped because another worker has them")
+        self.resumes = counter("resumes_sent", "Resumes that Kafka acknowledged", "lane")
+        self.steps = counter("steps", "Step attempts that ended", "step", "outcome")
+        self.abandoned = counter("threads_abandoned", "Threads replaced while their step would not return", "lane")
+        self.loop_blocked = counter("loop_blocked", "Times that code blocked the event loop")
+        self.quarantine_deaths = counter("quarantine_deaths", "Quarantine processes that died")
+        self.step_seconds = self.histogram("step_seconds", "How long step attempts took", "step")
+        self.commit_seconds = self.histogram("commit_seconds", "How long journal commits took")
+        self.partitions = gauge("lane_partitions", "Partitions assigned", "lane")
+        self.threads = gauge("lane_threads", "Step threads allowed", "lane")
+        self.busy_threads = gauge("lane_busy_threads", "Step threads at work", "lane")
+        self.blocked_threads = gauge("lane_blocked_threads", "Replaced threads that have not returned", "lane")
+        self.in_flight = gauge("lane_runs", "Runs owned", "lane")
+        self.slots = gauge("lane_slots", "Runs allowed; below max_in_flight while MongoDB is slow", "lane")
+        # `labels` takes a lock and builds a tuple, which shows at thousands of steps a second.
+        self.step_outcome = cache(self.steps.labels)
+        self.step_time = cache(self.step_seconds.labels)
+        self.run_finished = cache(self.finished.labels)
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        made = Counter(name, meaning, labels, namespace="headrace", registry=self.registry)
+        self._counters[f"headrace_{name}_total"] = made
+        return made
+
+    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(name, meaning, labels, namespace="headrace", registry=self.registry)
+
+    def histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(name, meaning, labels, namespace="headrace", registry=self.registry, buckets=_SECONDS)
+
+    def counts(self) -> Counts:
+        families = (family for counter in self._counters.values() for family in counter.collect())
+        return {(each.name, tuple(each.labels.items())): each.value for family in families for each in family.samples}
+
+    def add_counts(self, before: Counts, after: Counts) -> None:
+        """Count here what a child process counted between two reports."""
+        for (name, labels), value in after.items():
+            counter = self._counters[name]
+            (counter.labels(**dict(labels)) if labels else counter).inc(value - before.get((name, labels), 0))

@@ -1,0 +1,107 @@
+"""Helper processes: spawned, never forked, and asked one thing at a time over a private socket."""
+
+import asyncio
+import os
+import pickle
+import resource
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+_LENGTH_BYTES = 8
+
+
+class Pipe:
+    """One end. Reading raises EOFError once the other process has gone."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def on(cls, end: socket.socket) -> "Pipe":
+        return cls(*await asyncio.open_connection(sock=end))
+
+    async def read(self) -> Any:
+        try:
+            length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+            return pickle.loads(await self._reader.readexactly(length))
+        except ConnectionError:
+            raise EOFError from None
+
+    def write(self, value: object) -> None:
+        if not self._writer.is_closing():
+            data = pickle.dumps(value)
+            self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Child:
+    """`python -m module`, which finds its end of the socket with `parent_socket`."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pipe: Pipe | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-m", self._module, str(theirs.fileno()), str(os.getpid())]
+            # Each arena of the allocator reserves memory that would count against the child's limit.
+            environment = {"MALLOC_ARENA_MAX": "2", **os.environ}
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment
+            )
+        self._pipe = await Pipe.on(ours)
+
+    async def ask(self, request: object) -> Any:
+        assert self._pipe is not None
+        self._pipe.write(request)
+        return await self._pipe.read()
+
+    def terminate(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+
+    async def close(self, patience_seconds: float = 0) -> int | None:
+        """Its exit status. It is killed if it does not go by itself in that time."""
+        if self._pipe is not None:
+            self._pipe.close()
+        if self._process is None:
+            return None
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, patience_seconds)
+        self._process.kill()
+        return await asyncio.to_thread(self._process.wait)
+
+
+def parent_socket() -> socket.socket:
+    """In a child. From here on it also ends when its parent does, whatever its own code is doing."""
+    end, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    end.set_inheritable(False)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="headrace-parent-watch", daemon=True).start()
+    return end
+
+
+def limit_memory(megabytes: int) -> None:
+    """Let this process allocate that much more. What is reserved already, such as threads' stacks, is not counted."""
+    import psutil
+
+    reserved = getattr(psutil.Process().memory_info(), "data", None)
+    if reserved is not None:
+        threading.stack_size(1 << 21)
+        limit = reserved + max(megabytes * 2**20 - psutil.Process().memory_info().rss, 32 * 2**20)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

@@ -1,0 +1,88 @@
+"""Keeping heads and owners in agreement: this worker's own, and those of workers that have died."""
+
+import structlog
+
+from headrace.engine.delivery import QUARANTINE_FROM
+from headrace.fleet.base import Base
+from headrace.fleet.runs import Runs
+from headrace.model.runs import Release, Status
+from headrace.store.database import WriteRefused
+
+log = structlog.get_logger()
+
+_IDLE_LOOK_MS = 3000
+
+
+class Recovery:
+    def __init__(self, base: Base, runs: Runs) -> None:
+        self._base = base
+        self._store = base.store
+        self._runs = runs
+        self._strays: dict[str, int] = {}
+        self._looked_at = 0
+
+    async def check_own(self) -> None:
+        """Find mail for runs that are at work, drop lost runs, and let go of heads that nothing here holds."""
+        base, runs = self._base, self._runs
+        owner = base.lease.owner
+        for run in [run for run in runs.active.values() if run.head.owner != owner]:
+            runs.fence(run)
+        runs.cool()
+        if not runs.active and not self._strays and base.now() - self._looked_at < _IDLE_LOOK_MS:
+            return
+        self._looked_at = base.now()
+        held = list(runs.active.values())
+        stored = {head["_id"]: head for head in await self._store.heads.owned_by(owner)}
+        for run in held:
+            head = stored.pop(run.head.key, None)
+            if run.gone or run.releasing:
+                continue
+            if head is None or head["epoch"] != run.head.epoch:
+                runs.fence(run)
+            else:
+                run.notice_mail(head["mail"])
+                # Its steps may have been waiting for the heartbeat to come back.
+                run.advance()
+        strays = {
+            key: head["epoch"] for key, head in stored.items() if key not in runs.active and key not in runs.arriving
+        }
+        lasting = {key: epoch for key, epoch in strays.items() if self._strays.get(key) == epoch}
+        self._strays = strays
+        await self.let_go(lasting)
+
+    async def let_go(self, epochs: dict[str, int]) -> None:
+        """Release heads at no cost to their attempts."""
+        now = self._base.now()
+        if epochs:
+            await self._store.heads.release(
+                [(key, Release(Status.ENQUEUED, epoch, None, due=now)) for key, epoch in epochs.items()]
+            )
+
+    async def judge_others(self) -> None:
+        base, store = self._base, self._store
+        if not base.lease.may_judge:
+            return
+        # Taken now: were the reads below held up by an outage, every heartbeat would seem late.
+        now = base.now()
+        # A worker registers before it owns anything, so one that is missing from the later read is dead.
+        owners = await store.heads.owners()
+        workers = await store.workers.all()
+        if any(worker["expires"] < now for worker in workers):
+            await store.workers.condemn(now)
+            workers = await store.workers.all()
+        living = {worker["_id"] for worker in workers}
+        for owner in owners:
+            if owner not in living:
+                await self.recover(owner)
+
+    async def recover(self, owner: str) -> None:
+        base = self._base
+        due = base.now() + round(base.settings.delivery.retry_seconds * 1000)
+        try:
+            count = await self._store.heads.recover(owner, due, QUARANTINE_FROM)
+        except WriteRefused as refusal:
+            log.error("worker.not_recovered", worker=owner, reason=str(refusal))
+            return
+        if count:
+            base.metrics.recovered.inc(count)
+            log.warning("worker.recovered", worker=owner, runs=count)

@@ -1,0 +1,173 @@
+"""A worker: its lanes and its chores. It knows nothing of threads, signals or processes."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Literal
+
+import structlog
+
+from headrace.broker.ports import Source
+from headrace.fleet.admission import Admitter
+from headrace.fleet.base import Base
+from headrace.fleet.core import Core
+from headrace.fleet.intake import Asked, Intake, Services, Suspects, Translate
+from headrace.fleet.lane import Lane
+from headrace.fleet.releaser import Releaser
+from headrace.fleet.scheduler import POLL_SECONDS
+from headrace.model import topics
+from headrace.store.database import Document
+from headrace.store.schema import grouped
+
+log = structlog.get_logger()
+
+WorkerRole = Literal["all", "consumer", "router"]
+_DAY_MS = 86_400_000
+# Past this commit time, lanes take fewer runs in proportion.
+_SLOW_COMMIT_SECONDS = 0.5
+_FEWEST_SLOTS = 10
+
+
+class Worker:
+    def __init__(self, core: Core, role: WorkerRole, suspects: Suspects) -> None:
+        self.core = core
+        self.base: Base = core.base
+        self.role = role
+        self.sources: dict[str, Source] = {}
+        self._suspects = suspects
+        self._services = Services(
+            self.base, core.runs, Admitter(self.base, core.runs, core.dead_letters), core.dead_letters, self._answer
+        )
+        self._intakes: dict[str, tuple[Intake, asyncio.Task[None]]] = {}
+        self._chores: list[asyncio.Task[None]] = []
+        self._started = False
+
+    @property
+    def ready(self) -> bool:
+        return self._started and all(source.joined for source in list(self.sources.values()))
+
+    @property
+    def alive(self) -> bool:
+        return not self._started or all(source.alive for source in list(self.sources.values()))
+
+    def serves(self, lane: str) -> bool:
+        role = next((topic.role for topic in topics.TOPICS if topic.name == lane), "consumer")
+        return self.role in ("all", role)
+
+    async def start(self) -> None:
+        """Waits out an outage of either service."""
+        base = self.base
+        await asyncio.gather(base.store.prepare(), base.broker.ensure_topics())
+        await base.publish()
+        await self.core.start()
+        for name in filter(self.serves, (*topics.RUN_LANES, topics.CONTROL)):
+            self._open_lane(name)
+        base.control = self.sources.get(topics.CONTROL)
+        self._start_chores()
+        self._started = True
+
+    async def drain(self) -> None:
+        """Stop intake first, so that other replicas get the partitions while steps here are ending."""
+        base = self.base
+        self._started = False
+        base.control = None
+        deadline = base.monotonic() + base.settings.drain_seconds
+        self.core.stop_starting()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(1.0, min(5.0, base.settings.drain_seconds))):
+                await asyncio.gather(*(intake.stop(task) for intake, task in self._intakes.values()))
+        for task in (*self._chores, *(task for _, task in self._intakes.values())):
+            task.cancel()
+        closing = asyncio.gather(*(source.close() for source in self.sources.values()))
+        await self.core.drain(max(0.0, deadline - base.monotonic()))
+        await closing
+
+    def about(self) -> Document:
+        """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
+        lanes = [intake.lane for intake, _ in list(self._intakes.values()) if intake.lane is not None]
+        return {
+            "role": self.role,
+            "commit_seconds": self.core.runs.commit_seconds,
+            "lanes": [
+                {"lane": lane.name, "threads": lane.capacity.threads, "busy": lane.threads.busy}
+                | {"runs": lane.capacity.runs, "slots": lane.capacity.slots}
+                for lane in lanes
+            ],
+        }
+
+    def subscribe(self, name: str, lane: Lane | None = None, first_offsets: Mapping[int, int] | None = None) -> Source:
+        base = self.base
+        label = name.removeprefix("user:")
+        base.metrics.lost.labels(label)
+
+        def assigned() -> None:
+            count = len(self.sources[name].partitions)
+            base.metrics.partitions.labels(label).set(count)
+            if lane is not None:
+                lane.follow_partitions(count)
+
+        def lost(partition: int, count: int) -> None:
+            base.metrics.lost.labels(label).inc(count)
+            log.error("lane.messages_lost", lane=label, partition=partition, count=count)
+
+        self.sources[name] = base.broker.subscribe(
+            name, on_assignment=assigned, on_loss=lost, first_offsets=first_offsets
+        )
+        return self.sources[name]
+
+    def _open_lane(
+        self, name: str, translate: Translate | None = None, first_offsets: Mapping[int, int] | None = None
+    ) -> None:
+        lane = None if name == topics.CONTROL else self.core.lane(name.removeprefix("user:"))
+        suspects = self._suspects if name == topics.ROUTER else None
+        intake = Intake(self._services, self.subscribe(name, lane, first_offsets), lane, suspects, translate)
+        self._intakes[name] = (intake, self.base.tasks.spawn(intake.run()))
+
+    def _start_chores(self) -> None:
+        base, core = self.base, self.core
+        scheduler = core.postman.scheduler
+        every = base.tasks.every
+        self._chores += [
+            every(base.lease.beat_seconds, core.recovery.judge_others),
+            every(2, self._claim_parked),
+            every(1, self._pace),
+        ]
+        if base.control is not None:
+            self._chores += [
+                every(POLL_SECONDS, scheduler.poll),
+                every(POLL_SECONDS, scheduler.sweep),
+                every(POLL_SECONDS, Releaser(base, scheduler).release),
+                every(POLL_SECONDS, core.postman.deliver_due),
+                every(POLL_SECONDS, core.locksmith.visit_due),
+                every(20, self._expire),
+            ]
+
+    async def _answer(self, queries: Sequence[Asked]) -> None:
+        raise NotImplementedError
+
+    async def _claim_parked(self) -> None:
+        base = self.base
+        for workflow in await base.store.heads.parked_workflows():
+            if versions := base.catalog.versions.get(workflow):
+                heads = await base.store.heads.parked(workflow, versions, self._intakes, base.parker)
+                for lane, parked in grouped((head.lane, head) for head in heads).items():
+                    await self._intakes[lane][0].offer_parked(parked)
+
+    async def _pace(self) -> None:
+        """When MongoDB is the limit, more runs in flight only make each of them slower."""
+        runs, most = self.core.runs, self.base.settings.max_in_flight
+        if not runs.active:
+            runs.commit_seconds /= 2
+        slots = min(most, max(_FEWEST_SLOTS, round(most * _SLOW_COMMIT_SECONDS / max(runs.commit_seconds, 1e-3))))
+        for intake, _ in self._intakes.values():
+            if intake.lane is not None:
+                intake.lane.capacity.slots = slots
+
+    async def _expire(self) -> None:
+        base, expiry = self.base, self.base.store.expiry
+        for workflow in await expiry.workflows():
+            before = base.now() - round(base.settings.retention_days * _DAY_MS)
+            while base.has_chore(f"expiry/{workflow}") and await expiry.remove_runs(workflow, before):
+                pass
+        while base.has_chore("expiry") and await expiry.remove_lapsed():
+            pass

@@ -1,0 +1,212 @@
+"""What a run's journal records. Entries are stored as JSON arrays, so fields are only ever added at the end.
+
+A call is named `<name>#<occurrence>`. A step's name is its own; those of other calls start with `@`.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Raw, Struct
+
+from headrace.model.letters import Letter, Reply
+from headrace.model.payloads import NULL
+from headrace.model.runs import Failure, Status
+
+OnConflict = Literal["reject", "queue", "latest", "replace"]
+
+
+class Entry(Struct, array_like=True, gc=False):
+    pass
+
+
+class Outcome(Entry):
+    """Something that reached the workflow. Replay repeats these, in order."""
+
+
+class Done(Outcome, tag="done"):
+    call: str
+    at: int
+    result: Raw = Raw(NULL)
+    started: int = 0
+    attempt: int = 1
+
+
+class Failed(Outcome, tag="failed"):
+    call: str
+    at: int
+    failure: Failure
+    started: int = 0
+    attempt: int = 1
+    child_retries: int | None = None
+
+
+class Received(Outcome, tag="received"):
+    letter: Letter
+    at: int
+
+
+class Interrupted(Outcome, tag="interrupted"):
+    """A cancel, a lapsed deadline or a lost lock."""
+
+    failure: Failure
+    at: int
+
+
+class Retried(Outcome, tag="retried"):
+    """An operator's retry. It voids the ending before it, and the failure of `call`."""
+
+    count: int
+    at: int
+    call: str | None = None
+
+
+class AttemptFailed(Entry, tag="attempt"):
+    call: str
+    at: int
+    failure: Failure
+    started: int
+    attempt: int
+    next_at: int
+
+
+class Started(Entry, tag="started"):
+    """Written in quarantine alone, to tell which step was in flight at a crash."""
+
+    call: str
+    at: int
+
+
+class Fact(Entry, tag="fact"):
+    """A time that the workflow read, or a timer's deadline."""
+
+    call: str
+    value: int
+    at: int
+
+
+class Adopted(Entry, tag="version"):
+    version: int
+
+
+class Capped(Entry, tag="capped"):
+    attempt: int
+
+
+class Phase(Entry, tag="phase"):
+    call: str
+    phase: str
+    at: int
+
+
+class Saved(Entry, tag="saved"):
+    """An entity's state or a continuation's input. Replay starts here; what came before may be deleted."""
+
+    generation: int
+    version: int
+    retries: int
+    data: Raw
+    at: int
+    entity: bool
+    signals: tuple[Letter, ...] = ()
+
+
+class Ended(Entry, tag="ended"):
+    status: Status
+    at: int
+    result: Raw = Raw(NULL)
+    failure: Failure | None = None
+    # The call whose failure ended the run.
+    culprit: str | None = None
+    # Why an operator cannot retry it.
+    no_retry: str | None = None
+
+
+class Effect(Entry):
+    """What the run causes elsewhere: its outbox. Each can be carried out twice without harm."""
+
+
+class StartChild(Effect, tag="child"):
+    call: str
+    at: int
+    run_id: str
+    workflow: str
+    input: Raw
+    awaited: bool
+    ancestor_locks: tuple[str, ...] = ()
+
+
+class RetryChild(Effect, tag="retry-child"):
+    call: str
+    run_id: str
+    retries: int
+
+
+class Send(Effect, tag="send"):
+    call: str
+    run_id: str
+    letter: Letter
+    not_before: int | None = None
+
+
+class JoinLock(Effect, tag="join"):
+    ticket: str
+    lock: str
+    # None for a workflow's own lock: the run then keeps its place of arrival.
+    at: int | None
+    on_conflict: OnConflict
+    limit: int
+    max_hold_ms: int | None
+
+
+class LeaveLock(Effect, tag="leave"):
+    ticket: str
+    lock: str
+
+
+class Consume(Effect, tag="consume"):
+    dedupe_id: str
+
+
+class Answer(Effect, tag="answer"):
+    dedupe_id: str
+    reply: Reply
+
+
+class Bury(Effect, tag="bury"):
+    """A dead letter: of a signal, or else of the run itself."""
+
+    failure: Failure
+    letter: Letter | None = None
+
+
+AnyEntry = (
+    Done
+    | Failed
+    | Received
+    | Interrupted
+    | Retried
+    | AttemptFailed
+    | Started
+    | Fact
+    | Adopted
+    | Capped
+    | Phase
+    | Saved
+    | Ended
+    | StartChild
+    | RetryChild
+    | Send
+    | JoinLock
+    | LeaveLock
+    | Consume
+    | Answer
+    | Bury
+)
+
+
+class Page(NamedTuple):
+    """One journal document. A page with no entries is a claim."""
+
+    seq: int
+    epoch: int
+    entries: list[Entry]
+    saves: bool = False

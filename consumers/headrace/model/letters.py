@@ -1,0 +1,48 @@
+"""Mail as it lies in a run's inbox."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Raw, Struct
+
+from headrace.model.payloads import NULL
+from headrace.model.runs import Failure
+
+Kind = Literal["signal", "update", "cancel", "child", "lock"]
+
+
+class Letter(Struct, frozen=True, omit_defaults=True):
+    """`name` is the signal or update, the child's run id, or the lock ticket."""
+
+    kind: Kind
+    id: str
+    name: str = ""
+    payload: Raw = Raw(NULL)
+    failure: Failure | None = None
+    # A cancel that skips the clean-up.
+    force: bool = False
+    # On a child's failure: its retry count, if an operator may retry it.
+    retries: int | None = None
+    # A run's reminder to itself, which is dropped without a dead letter if the run has ended.
+    reminder: bool = False
+
+    @property
+    def dedupe_id(self) -> str:
+        return f"{self.kind}:{self.id}"
+
+    @property
+    def is_message(self) -> bool:
+        """Messages wait their turn. All other mail concerns the work in hand, and is read first."""
+        return self.kind in ("signal", "update")
+
+
+class Delivery(NamedTuple):
+    key: str
+    letter: Letter
+    not_before: int | None = None
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    """The answer to an update or query."""
+
+    result: Raw = Raw(NULL)
+    failure: Failure | None = None

@@ -1,0 +1,162 @@
+"""A run's head: the one document that says where the run is and who may continue it."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from headrace.model.topics import PROCESS
+
+STORED_FORMAT = 1
+MAX_CALLS = 250_000
+MAX_CHILD_DEPTH = 50
+_MAX_ERROR_CHARACTERS = 2000
+
+
+class Status(StrEnum):
+    UNKNOWN = "UNKNOWN"
+    NOT_STARTED = "NOT_STARTED"
+    ENQUEUED = "ENQUEUED"
+    RUNNING = "RUNNING"
+    WAITING = "WAITING"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+
+    @property
+    def finished(self) -> bool:
+        return self in FINISHED
+
+
+FINISHED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+OPEN = (Status.NOT_STARTED, Status.ENQUEUED, Status.RUNNING, Status.WAITING)
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    code: str
+    message: str
+    # The name of the exception's class, where there was one.
+    type: str = ""
+
+
+def failure(code: str, message: str, type: str = "") -> Failure:
+    """A failure that can always be stored, whatever the text held."""
+    return Failure(str(code), message[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode(), type)
+
+
+class Parked(Struct, frozen=True):
+    since: int
+    # The latest workers that could not continue the run. Each process tries once.
+    by: tuple[str, ...]
+
+
+class Sent(Struct, frozen=True):
+    """Where a resume lies in Kafka: at or before this offset."""
+
+    partition: int
+    offset: int
+    at: int
+
+
+class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """Times are milliseconds on MongoDB's clock. A field at its default is not stored."""
+
+    key: str = msgspec.field(name="_id")
+    v: int
+    workspace: str
+    run_id: str
+    workflow: str
+    input: bytes = b"null"
+    # Unique to the write that made this head, and sorted by arrival.
+    order: str
+    created: int
+    status: Status
+    epoch: int
+    attempt: int
+    # Raised by every delivery to the inbox.
+    mail: int
+    # Where the next resume goes, and where resumes go once a redirect is over.
+    lane: str
+    home: str = PROCESS
+    # None until some worker has run the workflow's code.
+    version: int | None = None
+    owner: str | None = None
+    due: int | None = None
+    sent: Sent | None = None
+    # `due`, kept while a resume is out, so that one sent again keeps its place.
+    was_due: int | None = None
+    bounced: bool = False
+    # The queue of held runs that it is in.
+    hold: str | None = None
+    # Why it was held or redirected.
+    reason: str | None = None
+    waiting_for: str | None = None
+    parked: Parked | None = None
+    not_before: int | None = None
+    deadline: int | None = None
+    parent: str | None = None
+    awaited: bool = False
+    depth: int = 0
+    ancestor_locks: tuple[str, ...] = ()
+    cause: tuple[str, ...] = ()
+    trace: str | None = None
+    phase: str | None = None
+    # The first journal document that still counts, and the first whose effects may be undone.
+    base: int = 0
+    outbox: int = 0
+    retries: int = 0
+    error: Failure | None = None
+    ended: int | None = None
+    expiring: bool = False
+
+
+class Release(NamedTuple):
+    """What a head becomes when its owner lets go. Runs with equal releases share one update."""
+
+    status: Status
+    epoch: int
+    # The mail count that the owner read before the inbox; None to let go whatever has come since.
+    mail: int | None
+    # Each of these is stored only if it is set.
+    due: int | None = None
+    lane: str | None = None
+    attempt: int | None = None
+    version: int | None = None
+    waiting_for: str | None = None
+    parked: Parked | None = None
+    error: Failure | None = None
+    base: int | None = None
+    outbox: int | None = None
+
+
+def escape(name: str) -> str:
+    """Frees a name of slashes, so that a key followed by a slash is a prefix of that run's ids alone."""
+    return name.replace("%", "%25").replace("/", "%2F")
+
+
+def scoped(workspace: str, name: str) -> str:
+    """The key of a run, lock or queue within its workspace."""
+    return f"{escape(workspace)}/{escape(name)}"
+
+
+def unscoped(key: str) -> tuple[str, str]:
+    workspace, name = (part.replace("%2F", "/").replace("%25", "%") for part in key.split("/"))
+    return workspace, name
+
+
+class Stamps:
+    """Makes `order` values: unique across workers, sorted by time and then by when they were made."""
+
+    def __init__(self, salt: str) -> None:
+        self._salt = salt
+        self._count = 0
+
+    def next(self, time_ms: int) -> str:
+        self._count += 1
+        return f"{time_ms:012x}{self._count & 0xFFFFFFFF:08x}{self._salt}"
+
+
+def order_at(time_ms: int) -> str:
+    """Sorts before every `order` of that millisecond."""
+    return f"{time_ms:012x}"

@@ -1,0 +1,116 @@
+"""`ctx`: the only way from a workflow to the world."""
+
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime
+from typing import Any, Literal, NoReturn, Protocol, TypeVar, TypeVarTuple, overload
+
+from headrace.model.durations import Duration
+from headrace.model.errors import RunFailed, StepFailed
+from headrace.model.journal import OnConflict
+
+Result = TypeVar("Result")
+Input = TypeVar("Input")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Context(Protocol):
+    """A call starts when it is made; awaiting it gives its result."""
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def workspace(self) -> str: ...
+
+    @property
+    def parent_id(self) -> str | None: ...
+
+    @overload
+    def step(self, step: Callable[[*Arguments], Awaitable[Result]], /, *args: *Arguments) -> Awaitable[Result]: ...
+    @overload
+    def step(self, step: Callable[[*Arguments], Result], /, *args: *Arguments) -> Awaitable[Result]:
+        """Run a step and record its result. Raises StepFailed when its attempts are used up."""
+
+    @overload
+    def child(
+        self, workflow: "Callable[[Context], Awaitable[Result]]", /, *, run_id: str | None = None
+    ) -> Awaitable[Result]: ...
+    @overload
+    def child(
+        self, workflow: "Callable[[Context, Input], Awaitable[Result]]", input: Input, /, *, run_id: str | None = None
+    ) -> Awaitable[Result]: ...
+    @overload
+    def child(self, workflow: str | type, input: Any = None, /, *, run_id: str | None = None) -> Awaitable[Any]: ...
+    @overload
+    def child(
+        self, workflow: Any, input: Any = None, /, *, detached: Literal[True], run_id: str | None = None
+    ) -> Awaitable[str]:
+        """Run another workflow; raises RunFailed if it fails. A detached child gives its run id at once."""
+
+    def sleep(self, duration: Duration) -> Awaitable[None]: ...
+
+    def all(self, *calls: Awaitable[Result]) -> Awaitable[list[Result]]:
+        """Every result in order, or the first failure. It takes calls, and coroutines that make calls."""
+
+    def race(self, *calls: Awaitable[Result]) -> Awaitable[tuple[int, Result]]:
+        """The index and value of the first to end. The others are cancelled."""
+
+    @overload
+    def map(
+        self, target: "Callable[[Context, Input], Awaitable[Result]]", items: Iterable[Input], *, concurrency: int = 10
+    ) -> Awaitable[list[Result]]: ...
+    @overload
+    def map(
+        self, target: Callable[[Input], Awaitable[Result]], items: Iterable[Input], *, concurrency: int = 10
+    ) -> Awaitable[list[Result]]: ...
+    @overload
+    def map(
+        self, target: Callable[[Input], Result], items: Iterable[Input], *, concurrency: int = 10
+    ) -> Awaitable[list[Result]]: ...
+    @overload
+    def map(
+        self,
+        target: Callable[..., Any] | str,
+        items: Iterable[Any],
+        *,
+        concurrency: int = 10,
+        on_error: Literal["fail", "collect"] = "fail",
+    ) -> Awaitable[list[Any | StepFailed | RunFailed]]:
+        """A step or child per item, `concurrency` at a time. With "collect", failures take their items' places."""
+
+    @overload
+    def wait_for_signal(self, name: str, *, timeout: Duration | None = None) -> Awaitable[Any]: ...
+    @overload
+    def wait_for_signal(self, name: str, *, timeout: Duration | None = None, type: type[Result]) -> Awaitable[Result]:
+        """The payload of the oldest unread signal of that name. Raises TimeoutError after `timeout`."""
+
+    def signal(self, run_id: str, name: str, payload: Any = None, *, delay: Duration | None = None) -> Awaitable[None]:
+        """Mail any run of this workspace, this one included."""
+
+    def lock(
+        self, key: str, *, on_conflict: OnConflict = "queue", limit: int = 1, max_hold: Duration | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Guard a section. With "reject", entering raises RunFailed if the key is taken."""
+
+    def compensate(self, step: Callable[[*Arguments], Any], /, *args: *Arguments) -> None:
+        """Run this step if the workflow, or an entity's handler, fails or is cancelled; the latest first."""
+
+    def set_phase(self, phase: str) -> None:
+        """Show progress on the run and on the locks that it holds."""
+
+    def now(self) -> datetime:
+        """The time in UTC; the same on replay."""
+
+    def random(self) -> float:
+        """A number from 0 up to 1; the same on replay."""
+
+    def uuid(self) -> uuid.UUID:
+        """A random UUID; the same on replay."""
+
+    def finish(self, result: Any = None) -> None:
+        """End an entity's run once the current handler has answered."""
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        """Start the workflow over with a new input and an empty journal. Unread signals are kept."""

@@ -1,0 +1,34 @@
+"""The whole store, on one database."""
+
+from headrace.store.controls import Controls
+from headrace.store.database import Database
+from headrace.store.due import DueRuns
+from headrace.store.expiry import Expiry
+from headrace.store.heads import Heads
+from headrace.store.held import HeldRuns
+from headrace.store.inbox import Inbox
+from headrace.store.journal import Journal
+from headrace.store.locks import Locks
+from headrace.store.meters import Meters
+from headrace.store.schema import INDEXES
+from headrace.store.workers import Workers
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.now = database.now_ms
+        self.heads = Heads(database)
+        self.journal = Journal(database)
+        self.inbox = Inbox(database)
+        self.due = DueRuns(database)
+        self.held = HeldRuns(database)
+        self.workers = Workers(database)
+        self.meters = Meters(database)
+        self.controls = Controls(database)
+        self.locks = Locks(database)
+        self.expiry = Expiry(database)
+
+    async def prepare(self) -> None:
+        await self.database.prepare(INDEXES)
+        await self.database.sync_clock()

@@ -1,0 +1,28 @@
+"""Heartbeats. A worker whose document is gone is dead for good, and must take a new id to go on."""
+
+from collections.abc import Collection
+
+from headrace.model.runs import STORED_FORMAT
+from headrace.store.database import Database, Document, Update
+from headrace.store.schema import WORKERS
+
+
+class Workers:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def register(self, worker: str, expires: int, about: Document) -> None:
+        await self._database.insert(WORKERS, [{"_id": worker, "v": STORED_FORMAT, "expires": expires, **about}])
+
+    async def beat(self, worker: str, expires: int, about: Document) -> bool:
+        change = {"$set": {"expires": expires, **about}}
+        return bool(await self._database.update(WORKERS, [Update({"_id": worker}, change)]))
+
+    async def all(self) -> list[Document]:
+        return await self._database.find(WORKERS, {})
+
+    async def condemn(self, before: int) -> None:
+        await self._database.delete(WORKERS, [{"expires": {"$lt": before}}])
+
+    async def remove(self, workers: Collection[str]) -> None:
+        await self._database.delete(WORKERS, [{"_id": {"$in": list(workers)}}])
