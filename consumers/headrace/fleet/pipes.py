@@ -35,11 +35,29 @@ class Pipe:
 
     def write(self, value: object) -> None:
         if not self._writer.is_closing():
-            data = pickle.dumps(value)
-            self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+            self._writer.write(_frame(value))
 
     def close(self) -> None:
         self._writer.close()
+
+
+class BlockingPipe:
+    """The end of a child that has no event loop."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self._file = end.makefile("rb")
+
+    def read(self) -> Any:
+        return pickle.loads(self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES))))
+
+    def write(self, value: object) -> None:
+        self._end.sendall(_frame(value))
+
+
+def _frame(value: object) -> bytes:
+    data = pickle.dumps(value)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
 
 
 class Child:
@@ -62,6 +80,9 @@ class Child:
         self._pipe = await Pipe.on(ours)
 
     async def ask(self, request: object) -> Any:
+        """Starts the process if that has not been done."""
+        if self._process is None:
+            await self.start()
         assert self._pipe is not None
         self._pipe.write(request)
         return await self._pipe.read()
@@ -69,6 +90,11 @@ class Child:
     def terminate(self) -> None:
         if self._process is not None:
             self._process.terminate()
+
+    @property
+    def status(self) -> int | None:
+        """Its exit status, once it has ended."""
+        return None if self._process is None else self._process.poll()
 
     async def close(self, patience_seconds: float = 0) -> int | None:
         """Its exit status. It is killed if it does not go by itself in that time."""

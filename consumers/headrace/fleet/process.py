@@ -8,12 +8,13 @@ from contextlib import AsyncExitStack, suppress
 import structlog
 
 from headrace.fleet.host import Host
+from headrace.fleet.loading import load_catalog
 from headrace.fleet.probes import serve_probes
 from headrace.fleet.quarantine import Quarantine
+from headrace.fleet.sandbox import ProcessSandbox
 from headrace.fleet.worker import Worker, WorkerRole
 from headrace.model.settings import Settings
-from headrace.sdk.app import Catalog
-from headrace.sdk.loading import load_app, resources_of
+from headrace.sdk.loading import resources_of
 
 log = structlog.get_logger()
 
@@ -22,11 +23,11 @@ async def serve(
     app_spec: str, settings: Settings, role: WorkerRole, on_port: Callable[[int], None] | None = None
 ) -> None:
     """Returns after a drain, which SIGTERM or SIGINT starts. `on_port` is told where the probes are."""
-    catalog = Catalog(load_app(app_spec))
+    catalog = load_catalog(app_spec)
     host = Host(settings, catalog)
     base = host.base
     quarantine = Quarantine(host.core, app_spec)
-    worker = Worker(host.core, role, quarantine)
+    worker = Worker(host.core, role, quarantine, ProcessSandbox(base, app_spec))
     stop = host.stop_on_signal()
     probes = serve_probes(
         settings.metrics_host,

@@ -1,7 +1,7 @@
 """A worker: its lanes and its chores. It knows nothing of threads, signals or processes."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -11,9 +11,11 @@ from headrace.broker.ports import Source
 from headrace.fleet.admission import Admitter
 from headrace.fleet.base import Base
 from headrace.fleet.core import Core
-from headrace.fleet.intake import Asked, Intake, Services, Suspects, Translate
+from headrace.fleet.intake import Intake, Services, Suspects, Translate
 from headrace.fleet.lane import Lane
+from headrace.fleet.queries import Queries, QuerySource
 from headrace.fleet.releaser import Releaser
+from headrace.fleet.sandbox import Sandbox
 from headrace.fleet.scheduler import POLL_SECONDS
 from headrace.model import topics
 from headrace.store.database import Document
@@ -29,15 +31,15 @@ _FEWEST_SLOTS = 10
 
 
 class Worker:
-    def __init__(self, core: Core, role: WorkerRole, suspects: Suspects) -> None:
+    def __init__(self, core: Core, role: WorkerRole, suspects: Suspects, sandbox: Sandbox) -> None:
         self.core = core
         self.base: Base = core.base
         self.role = role
         self.sources: dict[str, Source] = {}
         self._suspects = suspects
-        self._services = Services(
-            self.base, core.runs, Admitter(self.base, core.runs, core.dead_letters), core.dead_letters, self._answer
-        )
+        self._sandbox = sandbox
+        self._admitter = Admitter(self.base, core.runs, core.dead_letters)
+        self._queries = Queries(self.base, sandbox)
         self._intakes: dict[str, tuple[Intake, asyncio.Task[None]]] = {}
         self._chores: list[asyncio.Task[None]] = []
         self._started = False
@@ -81,6 +83,7 @@ class Worker:
         closing = asyncio.gather(*(source.close() for source in self.sources.values()))
         await self.core.drain(max(0.0, deadline - base.monotonic()))
         await closing
+        await self._sandbox.close()
 
     def about(self) -> Document:
         """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
@@ -120,7 +123,9 @@ class Worker:
     ) -> None:
         lane = None if name == topics.CONTROL else self.core.lane(name.removeprefix("user:"))
         suspects = self._suspects if name == topics.ROUTER else None
-        intake = Intake(self._services, self.subscribe(name, lane, first_offsets), lane, suspects, translate)
+        source = QuerySource(self.base, self._queries, self.subscribe(name, lane, first_offsets))
+        services = Services(self.base, self.core.runs, self._admitter, self.core.dead_letters, source.answer)
+        intake = Intake(services, source, lane, suspects, translate)
         self._intakes[name] = (intake, self.base.tasks.spawn(intake.run()))
 
     def _start_chores(self) -> None:
@@ -141,9 +146,6 @@ class Worker:
                 every(POLL_SECONDS, core.locksmith.visit_due),
                 every(20, self._expire),
             ]
-
-    async def _answer(self, queries: Sequence[Asked]) -> None:
-        raise NotImplementedError
 
     async def _claim_parked(self) -> None:
         base = self.base

@@ -1,0 +1,105 @@
+"""Users' code that runs outside any run: trigger functions and queries. Calls name their code, so they can travel."""
+
+import inspect
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from headrace.engine.programs import describe
+from headrace.model import payloads
+from headrace.model.errors import BadInput, Code
+from headrace.model.records import Record
+from headrace.model.runs import Failure, failure
+from headrace.model.topics import kafka_topic
+from headrace.sdk.app import Catalog
+from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class When(NamedTuple):
+    """Gives whether the row matches. `change` is a RowChange as JSON."""
+
+    workflow: str
+    trigger: int
+    change: bytes
+
+
+class Identify(NamedTuple):
+    """Gives the run's workspace, and its id if the trigger names one. `value` is the record's JSON."""
+
+    workflow: str
+    trigger: int
+    record: Record
+    value: bytes
+
+
+class Ask(NamedTuple):
+    """Gives the query's answer as JSON."""
+
+    workflow: str
+    name: str
+    state: bytes
+    argument: bytes
+
+
+Call = When | Identify | Ask
+
+
+def evaluate(catalog: Catalog, call: Call) -> Any:
+    """What the call gives, or a Failure."""
+    try:
+        if isinstance(call, Ask):
+            return _ask(catalog, call)
+        trigger = catalog.newest[call.workflow].triggers[call.trigger]
+        if isinstance(call, When):
+            assert isinstance(trigger, OnRow)
+            return _when(trigger, call)
+        assert isinstance(trigger, OnTopic)
+        return _identify(trigger, call)
+    except BaseException as error:
+        why = describe(error, Code.QUERY_FAILED)
+        return why if isinstance(call, Ask) else failed(call, f"failed: {why.message}", why.type)
+
+
+def failed(call: Call, what_happened: str, type: str = "") -> Failure:
+    if isinstance(call, Ask):
+        return failure(Code.QUERY_FAILED, f"The query {call.name} of {call.workflow} {what_happened}", type)
+    function = "`when`" if isinstance(call, When) else "`run_id` or `workspace`"
+    return failure(Code.TRIGGER_FAILED, f"The {function} function of {call.workflow} {what_happened}", type)
+
+
+def _ask(catalog: Catalog, call: Ask) -> bytes:
+    shape = catalog.newest[call.workflow].shape
+    method, signature = shape.handler("query", call.name)
+    return signature.result.store(method(shape.load(call.state), *signature.arguments(call.argument)))
+
+
+def _when(trigger: OnRow, call: When) -> bool:
+    assert trigger.when is not None
+    verdict = trigger.when(RowChange(**payloads.decode(call.change)))
+    if inspect.iscoroutine(verdict):
+        verdict.close()
+        raise TypeError("it returned a coroutine, which nothing awaits")
+    return bool(verdict)
+
+
+def _identify(trigger: OnTopic, call: Identify) -> tuple[str, str | None]:
+    record = call.record
+    given = TopicRecord(
+        value=payloads.decode(call.value),
+        key=None if record.key is None else record.key.decode(errors="backslashreplace"),
+        headers={name: value.decode(errors="backslashreplace") for name, value in (record.headers or {}).items()},
+        topic=kafka_topic(record.lane, ""),
+        partition=record.partition,
+        offset=record.offset,
+        timestamp=_EPOCH + timedelta(milliseconds=record.timestamp_ms),
+    )
+    workspace = _name(trigger.workspace(given), "workspace") if callable(trigger.workspace) else trigger.workspace
+    return workspace, None if trigger.run_id is None else _name(trigger.run_id(given), "run_id")
+
+
+def _name(value: object, function: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise BadInput(Code.INVALID_RESULT, f"`{function}` gave {type(value).__name__}, not text or a whole number")
+    return payloads.check_name(str(value), f"the result of `{function}`")
