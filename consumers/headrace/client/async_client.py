@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from headrace.client.async_run import AsyncRun, signal_message
 from headrace.client.connection import Connection, new_id
+from headrace.client.operations.locks import AsyncLocks
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code
@@ -36,6 +37,7 @@ class AsyncClient:
         elif config or overrides:
             raise TypeError("give either a Settings object or keywords, not both")
         self._connection = settings if isinstance(settings, Connection) else Connection.to(settings)
+        self.locks = AsyncLocks(self._connection)
 
     async def __aenter__(self) -> Self:
         return self

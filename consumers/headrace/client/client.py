@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 from headrace.client.async_client import AsyncClient, StartLane
 from headrace.client.async_run import AsyncRun
 from headrace.client.bridge import Blocking, Bridge, LoopThread, blocking
+from headrace.client.operations.locks import AsyncLocks
 from headrace.model.durations import Duration
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
@@ -57,6 +58,17 @@ class Run(Blocking, Generic[Result]):
     retry = blocking(AsyncRun.retry)
 
 
+class Locks(Blocking):
+    """Locks held from outside workflows, on the keys that workflows use."""
+
+    __slots__ = ()
+
+    get = blocking(AsyncLocks.get)
+    set = blocking(AsyncLocks.set)
+    unset = blocking(AsyncLocks.unset)
+    list = blocking(AsyncLocks.list)
+
+
 class Client(Blocking):
     """Safe to share between threads. It takes the same arguments as AsyncClient."""
 
@@ -81,6 +93,10 @@ class Client(Blocking):
             self._closed = True
             self._bridge.call(self._twin.close())
             self._bridge.close()
+
+    @property
+    def locks(self) -> Locks:
+        return Locks(self._bridge, self._twin.locks)
 
     def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> Run[Any]:
         """A handle on a run, which need not exist yet."""

@@ -1,20 +1,29 @@
 """What every client call is made through."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
 
 from headrace.broker.ports import Broker
 from headrace.client.waiters import Waiters
-from headrace.model.errors import BadInput, Code, Unavailable
+from headrace.model.errors import BadInput, Code, ConfigError, Unavailable
 from headrace.model.messages import Message, RowMessage, encode_message
-from headrace.model.records import Outgoing, SendFailure
+from headrace.model.records import Outgoing, Position, SendFailure
 from headrace.model.runs import Stamps
 from headrace.model.settings import Settings
+from headrace.store.census import Census
 from headrace.store.database import Database
 from headrace.store.store import Store
 
+if TYPE_CHECKING:
+    from headrace.broker.kafka import KafkaBroker
+
 _SEND_SECONDS = 10.0
+_SUSPICIOUS_SECONDS = 0.5
+_CREATE_SECONDS = 45.0
 
 
 def new_id() -> str:
@@ -31,7 +40,13 @@ class Connection:
         self.broker = broker
         self.waiters = Waiters(self.store)
         self.stamps = Stamps(secrets.token_hex(5))
+        self.census = Census(database)
         self.send_seconds = _SEND_SECONDS
+        self._prepared = False
+        self._lanes_seen: set[str] = set()
+        self._creating = asyncio.Lock()
+        self._looked_at = float("-inf")
+        self._were_missing = False
 
     @classmethod
     def to(cls, settings: Settings) -> "Connection":
@@ -43,18 +58,66 @@ class Connection:
     def outgoing(self, lane: str, key: str, message: Message | RowMessage) -> Outgoing:
         return Outgoing(lane, key.encode(), encode_message(message))
 
+    @property
+    def kafka(self) -> "KafkaBroker":
+        """The broker, for what only a real Kafka can tell: LAG, and the records of a topic."""
+        return cast("KafkaBroker", self.broker)
+
+    async def prepare(self) -> None:
+        """Call it before a write that may be the database's first, whose collection would lack its indexes."""
+        await (self.store.database.sync_clock() if self._prepared else self.store.prepare())
+        self._prepared = True
+
     async def send(self, records: Sequence[Outgoing]) -> None:
         """Returns when Kafka has acknowledged every record."""
-        outcomes = await self.broker.send(records, timeout_seconds=self.send_seconds)
-        failures = [outcome for outcome in outcomes if isinstance(outcome, SendFailure)]
+        self.check([each for each in await self.offer(records) if isinstance(each, SendFailure)], len(records))
+
+    async def offer(self, records: Sequence[Outgoing]) -> list[Position | SendFailure]:
+        """Each record's outcome. If their topics turn out not to exist, they are created."""
+        lanes = {record.lane for record in records}
+        if lanes <= self._lanes_seen:
+            return await self.broker.send(records, timeout_seconds=self.send_seconds)
+        # A producer says nothing of a missing topic, and waits for it to appear. So a slow send is the only sign.
+        sending = asyncio.create_task(self.broker.send(records, timeout_seconds=self.send_seconds))
+        try:
+            await asyncio.wait([sending], timeout=_SUSPICIOUS_SECONDS)
+            created = not sending.done() and await self._create_topics(lanes)
+            outcomes = await sending
+        finally:
+            sending.cancel()
+        if created and all(isinstance(each, SendFailure) for each in outcomes):
+            outcomes = await self.broker.send(records, timeout_seconds=self.send_seconds)
+        self._lanes_seen.update(r.lane for r, each in zip(records, outcomes, strict=True) if isinstance(each, Position))
+        return outcomes
+
+    @staticmethod
+    def check(failures: Sequence[SendFailure], total: int) -> None:
         if not failures:
             return
-        what = "the message" if len(records) == 1 else f"{len(failures):,} of {len(records):,} messages"
+        what = "the message" if total == 1 else f"{len(failures):,} of {total:,} messages"
         if failures[0].too_large:
             raise BadInput(Code.LIMIT_EXCEEDED, f"Kafka refused {what} as too large: {failures[0].reason}")
         raise Unavailable(
             f"Kafka did not acknowledge {what}: {failures[0].reason}. Sending again with the same id is safe"
         )
+
+    async def _create_topics(self, lanes: set[str]) -> bool:
+        """Whether any was missing. Raises ConfigError, with what to ask for, if Kafka denies creating them."""
+        asked = asyncio.get_running_loop().time()
+        async with self._creating:
+            # Senders that waited here share the answer of the one that asked.
+            if self._looked_at < asked:
+                missing = False
+                # A client that may only write cannot ask, and its send will tell whether anything is wrong.
+                with suppress(Unavailable, ConfigError):
+                    unknown = sorted(lanes - self._lanes_seen)
+                    missing = not all([await self.broker.unread(lane) for lane in unknown])
+                if missing:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_CREATE_SECONDS):
+                            await self.broker.ensure_topics()
+                self._looked_at, self._were_missing = asyncio.get_running_loop().time(), missing
+            return self._were_missing
 
     async def close(self) -> None:
         await self.waiters.close()

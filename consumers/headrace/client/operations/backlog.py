@@ -1,0 +1,83 @@
+"""Work that has not begun: LAG in Kafka, beside the runs that are held, due or parked in MongoDB."""
+
+import asyncio
+from dataclasses import dataclass
+
+from headrace.client.connection import Connection
+from headrace.model import topics
+from headrace.model.lag import PartitionLag
+from headrace.store.census import CAP
+
+
+@dataclass(frozen=True)
+class StoredBacklog:
+    held: int
+    oldest_held_seconds: float | None
+    # By lane: runs that are ready, and whose resume has not been sent.
+    due: dict[str, int]
+    parked: int
+    # A count stopped at two million.
+    capped: bool
+
+
+@dataclass(frozen=True)
+class LaneBacklog:
+    lane: str
+    topic: str
+    lag: int
+    # Held runs count on the Router, which is where they are released to.
+    held: int
+    due: int
+    oldest_seconds: float | None
+    # Empty if the topic does not exist.
+    partitions: list[PartitionLag]
+
+
+@dataclass(frozen=True)
+class Backlog:
+    lanes: list[LaneBacklog]
+    lag: int
+    held: int
+    due: int
+    parked: int
+    oldest_held_seconds: float | None
+    capped: bool
+
+
+class Backlogs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def show(self, *, ages: bool = True) -> Backlog:
+        """`ages` costs a fetch from every partition that has LAG."""
+        partitions, stored = await asyncio.gather(self._connection.kafka.lag(ages=ages), self.stored())
+        lanes = []
+        for lane in dict.fromkeys([*topics.LANES, *(each.lane for each in partitions), *stored.due]):
+            own = sorted((each for each in partitions if each.lane == lane), key=lambda each: each.partition)
+            lanes.append(
+                LaneBacklog(
+                    lane=lane,
+                    topic=topics.kafka_topic(lane, self._connection.settings.kafka.topic_prefix),
+                    lag=sum(each.lag for each in own),
+                    held=stored.held if lane == topics.ROUTER else 0,
+                    due=stored.due.get(lane, 0),
+                    oldest_seconds=max((e.oldest_seconds for e in own if e.oldest_seconds is not None), default=None),
+                    partitions=own,
+                )
+            )
+        lag, due = sum(lane.lag for lane in lanes), sum(stored.due.values())
+        return Backlog(lanes, lag, stored.held, due, stored.parked, stored.oldest_held_seconds, stored.capped)
+
+    async def stored(self) -> StoredBacklog:
+        """The part that needs no Kafka."""
+        store, census = self._connection.store, self._connection.census
+        await store.database.sync_clock()
+        queues, held, parked = await asyncio.gather(store.held.queues(), census.held(), census.parked())
+        counts = await asyncio.gather(*map(census.due, topics.RUN_LANES))
+        due = dict(zip(topics.RUN_LANES, counts, strict=True))
+        age = seconds_since(await census.first_held(queues), store.now())
+        return StoredBacklog(held, age, due, parked, capped=CAP in (held, parked, *counts))
+
+
+def seconds_since(time_ms: int | None, now_ms: int) -> float | None:
+    return None if time_ms is None else max(0, now_ms - time_ms) / 1000

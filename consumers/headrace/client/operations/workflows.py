@@ -1,0 +1,220 @@
+"""Workflows' queues, and the switches for when one floods. With no workspace, a switch holds in all of them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from headrace.client.connection import Connection
+from headrace.client.description import moment
+from headrace.client.operations.backlog import seconds_since
+from headrace.client.operations.limits import read_policy
+from headrace.client.operations.results import BulkResult, Progress, unwatched
+from headrace.client.operations.runs import RunFilter, cancel_held, walk
+from headrace.engine.admission import Policy
+from headrace.model.controls import FOREVER, Control, workflow_id
+from headrace.model.durations import Duration, to_ms
+from headrace.model.errors import BadInput, Code
+from headrace.model.payloads import check_name
+from headrace.model.runs import OPEN, Failure, Status, unscoped
+from headrace.store.census import CAP
+from headrace.store.listing import Listing, Selection
+
+RECENT_MS = 300_000
+_VERSIONS_READ = 2000
+_QUEUED = (Status.NOT_STARTED, Status.ENQUEUED)
+_PURGED = Failure(Code.CANCELLED.value, "The run was purged while it was held")
+
+
+@dataclass(frozen=True)
+class Switches:
+    """In one workspace, or with None in all of them."""
+
+    workflow: str
+    workspace: str | None
+    paused: bool
+    # None while paused means until it is resumed.
+    paused_until: datetime | None
+    disabled: bool
+    slow: bool
+    # As the newest worker declares them. No version means that no worker has had this workflow.
+    version: int | None
+    rate: str | None
+    # The workspaces that have a switch of their own.
+    paused_in: list[str]
+    disabled_in: list[str]
+    slow_in: list[str]
+
+
+@dataclass(frozen=True)
+class WorkflowSummary(Switches):
+    held: int
+    enqueued: int
+    running: int
+    waiting: int
+    parked: int
+    # Since the oldest held or enqueued run arrived.
+    oldest_wait_seconds: float | None
+    # In the last five minutes.
+    added: int
+    finished: int
+    # Open runs by version. A run that has not begun has none.
+    versions: dict[int, int]
+    # `versions` counts only the oldest open runs.
+    versions_partial: bool
+    # A count stopped at two million.
+    capped: bool
+
+
+class Workflows:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._store = connection.store
+        self._listing = Listing(connection.store.database)
+
+    async def switches(self, workflow: str, *, workspace: str | None = None) -> Switches:
+        _check(workflow, workspace)
+        return _switches(await read_policy(self._connection), workflow, workspace, self._store.now())
+
+    async def pause(self, workflow: str, *, workspace: str | None = None, duration: Duration | None = None) -> Switches:
+        """New runs are held, for a time or until `resume`. Those that have begun go on."""
+        if duration is not None and not to_ms(duration):
+            raise BadInput(Code.INVALID_INPUT, "the duration of a pause must be above zero")
+        await self._connection.prepare()
+        until = FOREVER if duration is None else self._store.now() + to_ms(duration)
+        return await self._set(workflow, workspace, {"paused_until": until})
+
+    async def resume(self, workflow: str, *, workspace: str | None = None) -> Switches:
+        """With no workspace it also ends the pauses of single workspaces."""
+        also = (await self.switches(workflow, workspace=workspace)).paused_in
+        # Not zero: workers look for held runs of any workflow that has ever been paused.
+        return await self._set(workflow, workspace, {"paused_until": self._store.now()}, also)
+
+    async def disable(self, workflow: str, *, workspace: str | None = None) -> Switches:
+        """New runs are recorded as cancelled, and held ones stay held."""
+        return await self._set(workflow, workspace, {"disabled": True})
+
+    async def enable(self, workflow: str, *, workspace: str | None = None) -> Switches:
+        also = (await self.switches(workflow, workspace=workspace)).disabled_in
+        return await self._set(workflow, workspace, {"disabled": False}, also)
+
+    async def set_slow(self, workflow: str, slow: bool | None, *, workspace: str | None = None) -> Switches:
+        """Whether it runs on the Router. None leaves that to its author again."""
+        return await self._set(workflow, workspace, {"slow": slow})
+
+    async def count_held(self, workflow: str, *, workspace: str | None = None) -> int:
+        return await self._listing.count(RunFilter(workspace, workflow).selection([Status.NOT_STARTED]))
+
+    async def purge(self, workflow: str, *, workspace: str | None = None, progress: Progress = unwatched) -> BulkResult:
+        """Cancel the runs that are held now."""
+        result = BulkResult()
+        async for heads in walk(self._connection, RunFilter(workspace, workflow).selection([Status.NOT_STARTED])):
+            ended = len(await cancel_held(self._connection, heads, _PURGED))
+            result.done += ended
+            result.skipped += len(heads) - ended
+            progress(len(heads))
+        return result
+
+    async def _set(
+        self, workflow: str, workspace: str | None, fields: dict[str, object], also: Sequence[str] = ()
+    ) -> Switches:
+        _check(workflow, workspace)
+        await self._connection.prepare()
+        await self._store.controls.set({workflow_id(workflow, each): fields for each in (workspace, *also)})
+        return await self.switches(workflow, workspace=workspace)
+
+    async def _summary(self, switches: Switches, every_version: bool) -> WorkflowSummary:
+        census, scope = self._connection.census, (switches.workflow, switches.workspace)
+        held, enqueued, running, waiting, parked, added, finished = counts = await asyncio.gather(
+            *(census.in_status(*scope, status) for status in OPEN),
+            census.parked(*scope),
+            census.added(*scope, RECENT_MS),
+            census.finished(*scope, RECENT_MS),
+        )
+        first = await census.first_arrival(*scope, _QUEUED) if held or enqueued else None
+        versions, partial = await census.kept(
+            ("versions", *scope, every_version),
+            lambda: self._versions(*scope, every_version),
+            lambda _: enqueued + running + waiting,
+        )
+        return WorkflowSummary(
+            **vars(switches),
+            held=held,
+            enqueued=enqueued,
+            running=running,
+            waiting=waiting,
+            parked=parked,
+            oldest_wait_seconds=seconds_since(first, self._store.now()),
+            added=added,
+            finished=finished,
+            versions=versions,
+            versions_partial=partial,
+            capped=CAP in counts,
+        )
+
+    async def _versions(self, workflow: str, workspace: str | None, every: bool) -> tuple[dict[int, int], bool]:
+        """No index holds versions. The oldest runs are read first, since they are the ones that keep old code."""
+        counts: Counter[int] = Counter()
+        rest: Selection | None = Selection(workspace, workflow, (Status.ENQUEUED, Status.RUNNING, Status.WAITING))
+        while rest is not None:
+            heads, rest = await self._listing.page(rest, _VERSIONS_READ, newest_first=False)
+            counts.update(head.version for head in heads if head.version is not None)
+            if not every:
+                break
+        return dict(sorted(counts.items())), rest is not None
+
+    async def list(self, *, workspace: str | None = None, every_version: bool = False) -> list[WorkflowSummary]:
+        """By name. `every_version` reads all open runs, however many there are."""
+        if workspace is not None:
+            check_name(workspace, "`workspace`")
+        policy, stored = await asyncio.gather(read_policy(self._connection), self._listing.workflows())
+        scopes = [scope for scope in map(_scope, policy.controls) if scope]
+        known = {name for name, where in scopes if workspace is None or where in (None, workspace)}
+        now = self._store.now()
+        every = [_switches(policy, name, workspace, now) for name in sorted({*known, *stored})]
+        summaries = await asyncio.gather(*(self._summary(each, every_version) for each in every))
+        # A name that only other workspaces have used is not this one's to see.
+        return [each for each in summaries if workspace is None or each.workflow in known or _is_active(each)]
+
+
+def _is_active(summary: WorkflowSummary) -> bool:
+    return any((summary.held, summary.enqueued, summary.running, summary.waiting, summary.added, summary.finished))
+
+
+def _check(workflow: str, workspace: str | None) -> None:
+    check_name(workflow, "`workflow`")
+    if workspace is not None:
+        check_name(workspace, "`workspace`")
+
+
+def _scope(control_id: str) -> tuple[str, str | None] | None:
+    """The workflow and the workspace that a control is about, if it is about a workflow."""
+    kind, _, name = control_id.partition("/")
+    if kind != "workflow":
+        return None
+    return unscoped(name) if "/" in name else (unscoped(control_id)[1], None)
+
+
+def _switches(policy: Policy, workflow: str, workspace: str | None, now: int) -> Switches:
+    everywhere = policy.controls.get(workflow_id(workflow)) or Control("")
+    here = policy.controls.get(workflow_id(workflow, workspace)) or Control("")
+    own = {
+        scope[1]: control
+        for control in policy.controls.values()
+        if (scope := _scope(control.id)) and scope[0] == workflow and scope[1] and workspace in (None, scope[1])
+    }
+    until = max(everywhere.paused_until, here.paused_until)
+    return Switches(
+        workflow=workflow,
+        workspace=workspace,
+        paused=until > now,
+        paused_until=moment(until) if now < until < FOREVER else None,
+        disabled=everywhere.disabled or here.disabled,
+        slow=next(slow for slow in (here.slow, everywhere.slow, everywhere.declared_slow) if slow is not None),
+        version=everywhere.version,
+        rate=everywhere.rate,
+        paused_in=sorted(name for name, control in own.items() if control.paused_until > now),
+        disabled_in=sorted(name for name, control in own.items() if control.disabled),
+        slow_in=sorted(name for name, control in own.items() if control.slow),
+    )

@@ -1,0 +1,91 @@
+"""Counts of stored runs. A small one is always fresh; a large one is capped, and kept for some seconds."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from headrace.model.runs import Status, order_at
+from headrace.store.database import Database, Document
+from headrace.store.listing import MERGED_RANGES, STORED
+from headrace.store.schema import RUNS
+
+CAP = 2_000_000
+_LARGE = 2000
+_KEEP_MS = 5000
+_Value = TypeVar("_Value")
+
+
+class Census:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._kept: dict[Hashable, tuple[int, Any]] = {}
+
+    async def kept(
+        self, name: Hashable, read: Callable[[], Awaitable[_Value]], size: Callable[[_Value], int]
+    ) -> _Value:
+        """What `read` gives, or what it gave a moment ago if that was about many runs."""
+        value: _Value
+        until, value = self._kept.get(name, (0, None))
+        if until > self._database.now_ms():
+            return value
+        value = await read()
+        if size(value) >= _LARGE:
+            now = self._database.now_ms()
+            self._kept = {other: each for other, each in self._kept.items() if each[0] > now}
+            self._kept[name] = (now + _KEEP_MS, value)
+        return value
+
+    async def held(self) -> int:
+        return await self._count("held", {"hold": {"$gt": ""}}, "held")
+
+    async def held_in(self, queue: str) -> int:
+        return await self._count(("held", queue), {"hold": queue}, "held")
+
+    async def due(self, lane: str) -> int:
+        return await self._count(("due", lane), {"lane": lane, "due": {"$lte": self._database.now_ms()}}, "due")
+
+    async def parked(self, workflow: str | None = None, workspace: str | None = None) -> int:
+        where = _scope(workflow, workspace) | {"parked.since": {"$gte": 0}}
+        return await self._count(("parked", workflow, workspace), where, "parked")
+
+    async def in_status(self, workflow: str, workspace: str | None, status: Status) -> int:
+        where = _scope(workflow, workspace) | {"status": status.value}
+        return await self._count((status, workflow, workspace), where, _index(workspace))
+
+    async def added(self, workflow: str, workspace: str | None, within_ms: int) -> int:
+        since = order_at(self._database.now_ms() - within_ms)
+        where = _scope(workflow, workspace) | {"status": _any_of(STORED), "order": {"$gte": since}}
+        return await self._count(("added", workflow, workspace, within_ms), where, _index(workspace))
+
+    async def finished(self, workflow: str, workspace: str | None, within_ms: int) -> int:
+        where = _scope(workflow, workspace) | {"ended": {"$gte": self._database.now_ms() - within_ms}}
+        return await self._count(("finished", workflow, workspace, within_ms), where, "ended")
+
+    async def first_arrival(self, workflow: str, workspace: str | None, statuses: Sequence[Status]) -> int | None:
+        where = _scope(workflow, workspace) | {"status": _any_of(statuses)}
+        return await self._first_created(where, _index(workspace))
+
+    async def first_held(self, queues: Sequence[str]) -> int | None:
+        """When the oldest run in these queues arrived."""
+        parts = [list(queues[start : start + MERGED_RANGES]) for start in range(0, len(queues), MERGED_RANGES)]
+        times = await asyncio.gather(*(self._first_created({"hold": {"$in": part}}, "held") for part in parts))
+        return min((time for time in times if time is not None), default=None)
+
+    async def _first_created(self, where: Document, index: str) -> int | None:
+        found = await self._database.find(RUNS, where, fields=("created",), sort=[("order", 1)], limit=1, index=index)
+        return found[0]["created"] if found else None
+
+    async def _count(self, name: Hashable, where: Document, index: str) -> int:
+        return await self.kept(name, lambda: self._database.count(RUNS, where, limit=CAP, index=index), int)
+
+
+def _scope(workflow: str | None, workspace: str | None) -> Document:
+    return {name: value for name, value in (("workflow", workflow), ("workspace", workspace)) if value is not None}
+
+
+def _index(workspace: str | None) -> str:
+    return "by_workflow" if workspace is None else "by_workspace"
+
+
+def _any_of(statuses: Sequence[Status]) -> Document:
+    return {"$in": [status.value for status in statuses]}

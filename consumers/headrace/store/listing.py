@@ -1,0 +1,145 @@
+"""Runs in order of arrival, and the end of one run's history. Every read here is bounded."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from itertools import cycle
+from typing import NamedTuple
+
+import msgspec
+
+from headrace.model.journal import Page
+from headrace.model.letters import Letter
+from headrace.model.runs import FINISHED, OPEN, Head, Status
+from headrace.store.database import Database, Document
+from headrace.store.journal import _page, page_id
+from headrace.store.schema import JOURNAL, MAIL, RUNS, from_document, is_newer, under
+
+STORED = (*OPEN, *FINISHED)
+# MongoDB merges up to 200 index ranges in order. Given more, it reads them all and sorts.
+MERGED_RANGES = 190
+_SIFTED_AT_ONCE = 500
+_SIFTINGS = 4
+_JOURNAL_BYTES = 8_000_000
+_PAGES_AT_ONCE = 25
+_WITHOUT_INPUT = tuple(name for name in Head.__struct_encode_fields__ if name not in ("_id", "input"))
+_letter = msgspec.json.Decoder(Letter).decode
+
+
+class Selection(NamedTuple):
+    """`after` and `before` are `order` values, and exclusive."""
+
+    workspace: str | None = None
+    workflow: str | None = None
+    statuses: Sequence[Status] = STORED
+    error_code: str | None = None
+    after: str = ""
+    before: str = "~"
+
+    def indexed(self) -> Document:
+        statuses = [status.value for status in self.statuses]
+        return {"status": {"$in": statuses}, "order": {"$gt": self.after, "$lt": self.before}}
+
+    def admits(self, head: Document) -> bool:
+        return (
+            self.workspace in (None, head["workspace"])
+            and self.workflow in (None, head["workflow"])
+            and self.error_code in (None, head.get("error", {}).get("code"))
+        )
+
+
+class Found(NamedTuple):
+    """Heads without their inputs, and what is still to be read, if anything."""
+
+    heads: list[Head]
+    rest: Selection | None
+
+
+class Listing:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def workflows(self) -> list[str]:
+        return await self._database.distinct(RUNS, "workflow", {"workflow": {"$gt": ""}}, index="by_workflow")
+
+    async def workspaces(self) -> list[str]:
+        return await self._database.distinct(RUNS, "workspace", {"workspace": {"$gt": ""}}, index="by_workspace")
+
+    async def page(self, selection: Selection, limit: int, *, newest_first: bool = True) -> Found:
+        """What no index covers is sifted from a bounded number of runs, so a page may be short and not the last."""
+        if not selection.statuses:
+            return Found([], None)
+        sources = await self._sources(selection)
+        sifting = len(sources) > 1 or selection.error_code is not None
+        size = max(limit + 1, _SIFTED_AT_ONCE if sifting else 0)
+        heads: list[Head] = []
+        # Either the workspace or the workflow may be the rare one, so their indexes take turns.
+        for _, (field, names) in zip(range(_SIFTINGS), cycle(sources)):
+            window = await self._window(field, names, selection, size, newest_first)
+            for head in window:
+                if selection.admits(head) and not is_newer(head):
+                    if len(heads) == limit:
+                        return Found(heads, _past(selection, heads[-1].order, newest_first))
+                    heads.append(from_document(head, Head))
+            if len(window) < size:
+                return Found(heads, None)
+            selection = _past(selection, window[-1]["order"], newest_first)
+        return Found(heads, selection)
+
+    async def count(self, selection: Selection, limit: int = 0) -> int:
+        field, names = (await self._sources(selection))[0]
+        rest = {"workflow": selection.workflow, "error.code": selection.error_code}
+        where = {name: value for name, value in rest.items() if value is not None}
+        where |= selection.indexed() | {field: {"$in": names}}
+        return await self._database.count(RUNS, where, limit=limit, index=f"by_{field}")
+
+    async def heads(self, keys: Collection[str]) -> list[Head]:
+        found = await self._database.find(RUNS, {"_id": {"$in": list(keys)}}, fields=_WITHOUT_INPUT) if keys else []
+        return [from_document(head, Head) for head in found if not is_newer(head)]
+
+    async def history(self, key: str, entries: int) -> tuple[list[Page], bool]:
+        """The journal's last pages, oldest first, and whether they are all of it."""
+        pages: list[Page] = []
+        ids, size = under(key), 0
+        while entries > 0 and size < _JOURNAL_BYTES:
+            found = await self._database.find(JOURNAL, {"_id": ids}, sort=[("_id", -1)], limit=_PAGES_AT_ONCE)
+            for document in found:
+                if entries <= 0 or size >= _JOURNAL_BYTES:
+                    return pages[::-1], False
+                pages.append(_page(document))
+                entries -= len(pages[-1].entries) or 1
+                size += len(document.get("entries", b""))
+            if len(found) < _PAGES_AT_ONCE or not pages[-1].seq:
+                return pages[::-1], True
+            ids = ids | {"$lt": page_id(key, pages[-1].seq)}
+        return pages[::-1], False
+
+    async def unread(self, key: str, limit: int) -> list[Letter]:
+        where, sort = {"run": key, "rank": {"$gte": 0}}, [("run", 1), ("rank", 1), ("order", 1)]
+        found = await self._database.find(MAIL, where, sort=sort, limit=limit, index="unread")
+        return [_letter(each["letter"]) for each in found if not is_newer(each)]
+
+    async def _sources(self, selection: Selection) -> list[tuple[str, list[str]]]:
+        named = (("workspace", selection.workspace), ("workflow", selection.workflow))
+        return [(field, [name]) for field, name in named if name is not None] or [("workflow", await self.workflows())]
+
+    async def _window(
+        self, field: str, names: list[str], selection: Selection, size: int, newest_first: bool
+    ) -> list[Document]:
+        step = MERGED_RANGES // len(selection.statuses)
+        reads = [
+            self._database.find(
+                RUNS,
+                {field: {"$in": names[start : start + step]}, **selection.indexed()},
+                fields=_WITHOUT_INPUT,
+                sort=[("order", -1 if newest_first else 1)],
+                limit=size,
+                index=f"by_{field}",
+            )
+            for start in range(0, len(names), step)
+        ]
+        merged = [head for part in await asyncio.gather(*reads) for head in part]
+        return sorted(merged, key=lambda head: head["order"], reverse=newest_first)[:size]
+
+
+def _past(selection: Selection, order: str, newest_first: bool) -> Selection:
+    return selection._replace(before=order) if newest_first else selection._replace(after=order)
