@@ -5,6 +5,17 @@ kind: Kustomization
 resources:
   - ../../base
 
+components:
+  - ../../components/exporter
+  # - ../../components/serve
+  # - ../../components/watcher
+
+# Your image, built as deploy/app/Dockerfile shows.
+images:
+  - name: headrace-app
+    newName: headrace-app
+    newTag: 0.1.0
+
 replicas:
   - name: workflowconsumer
     count: 4

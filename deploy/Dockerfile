@@ -1,0 +1,21 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t headrace .
+# Add an app to it as deploy/app/Dockerfile does.
+FROM python:3.11-slim AS build
+# "[otel]" adds OpenTelemetry.
+ARG EXTRAS=""
+WORKDIR /src
+COPY pyproject.toml requirements.txt README.md LICENSE ./
+COPY consumers consumers
+RUN python -m venv /opt/headrace \
+    && /opt/headrace/bin/pip install --no-cache-dir --constraint requirements.txt ".${EXTRAS}"
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace
+COPY --from=build /opt/headrace /opt/headrace
+ENV PATH=/opt/headrace/bin:$PATH PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1 HEADRACE_APP=app:app
+WORKDIR /app
+# By number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+EXPOSE 9464 8080
+ENTRYPOINT ["headrace"]
+CMD ["worker"]

@@ -1,0 +1,4 @@
+# The workers' settings. Addresses and credentials belong in the Secret, not here.
+
+# Each pod runs one step thread for every partition that it is assigned. Partitions can grow but never shrink.
+partitions: 40
