@@ -1,13 +1,11 @@
 """`headrace worker`."""
 
-import os
-import sys
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from headrace.cli.common import ConfigOption, settings
+from headrace.cli.common import ConfigOption, run, settings
 
 app = typer.Typer()
 
@@ -22,15 +20,16 @@ class Role(StrEnum):
 def worker(
     spec: Annotated[str, typer.Argument(metavar="APP", envvar="HEADRACE_APP", help="module:attribute, or a file.")],
     role: Annotated[Role, typer.Option(help="Which lanes to serve.")] = Role.all,
+    processes: Annotated[int, typer.Option(min=1, max=64, help="Worker processes, behind one metrics port.")] = 1,
     config: ConfigOption = None,
 ) -> None:
     """Run an app's workflows until SIGTERM, then drain."""
-    import uvloop
+    loaded = settings(config)
+    if processes > 1:
+        from headrace.fleet.supervisor import Supervisor
 
-    from headrace.fleet.process import serve
+        raise typer.Exit(run(Supervisor(spec, loaded, role.value, processes).run()))
 
-    uvloop.Loop().run_until_complete(serve(spec, settings(config), role.value))
-    # A step that was handed back may still be running, and must not keep the process alive.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    from headrace.fleet.process import run_worker
+
+    run_worker(spec, loaded, role.value)

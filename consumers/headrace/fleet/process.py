@@ -2,10 +2,15 @@
 
 import asyncio
 import gc
+import os
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from typing import NoReturn
 
 import structlog
+import uvloop
 
 from headrace.fleet.host import Host
 from headrace.fleet.loading import load_catalog
@@ -13,16 +18,45 @@ from headrace.fleet.probes import serve_probes
 from headrace.fleet.quarantine import Quarantine
 from headrace.fleet.sandbox import ProcessSandbox
 from headrace.fleet.worker import Worker, WorkerRole
+from headrace.model.errors import HeadraceError
 from headrace.model.settings import Settings
+from headrace.model.text import one_line
+from headrace.model.tracing import flush_traces
 from headrace.sdk.loading import resources_of
 
 log = structlog.get_logger()
 
 
-async def serve(
-    app_spec: str, settings: Settings, role: WorkerRole, on_port: Callable[[int], None] | None = None
-) -> None:
-    """Returns after a drain, which SIGTERM or SIGINT starts. `on_port` is told where the probes are."""
+def run_worker(
+    app_spec: str, settings: Settings, role: WorkerRole, supervisor: Callable[[int | str], None] | None = None
+) -> NoReturn:
+    """A `supervisor` is told one thing: the port of the probes, or why the worker could not start."""
+    status = 1
+
+    def on_port(port: int) -> None:
+        nonlocal supervisor
+        if supervisor is not None:
+            supervisor(port)
+            supervisor = None
+
+    try:
+        uvloop.Loop().run_until_complete(_serve(app_spec, settings, role, supervisor and on_port))
+        status = 0
+    except HeadraceError as error:
+        if supervisor is None:
+            print(f"Error: {one_line(str(error))}", file=sys.stderr)
+        else:
+            supervisor(str(error))
+    except Exception:
+        traceback.print_exc()
+    # A step that was handed back may still be running, and must not keep the process alive.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+async def _serve(app_spec: str, settings: Settings, role: WorkerRole, on_port: Callable[[int], None] | None) -> None:
+    """Returns after a drain, which SIGTERM or SIGINT starts."""
     catalog = load_catalog(app_spec)
     host = Host(settings, catalog)
     base = host.base
@@ -36,13 +70,13 @@ async def serve(
         lambda: not host.stalled and worker.alive,
         lambda: worker.ready,
     )
-    if on_port is not None:
-        on_port(probes.port)
     async with AsyncExitStack() as stack:
         base.resources = await stack.enter_async_context(resources_of(catalog.lifespan))
-        log.info(
-            "worker.started", worker=base.identity, role=role, metrics_port=probes.port, workflows=len(catalog.newest)
-        )
+        # Under a supervisor, the port to announce is the shared one.
+        port = {"metrics_port": probes.port} if on_port is None else {"pid": os.getpid()}
+        log.info("worker.started", worker=base.identity, role=role, **port, workflows=len(catalog.newest))
+        if on_port is not None:
+            on_port(probes.port)
         # A busy worker makes objects far faster than cycles, and the collector's default pace costs a fifth of it.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
@@ -58,4 +92,5 @@ async def serve(
         base.tasks.close()
         with suppress(TimeoutError):
             await asyncio.wait_for(base.broker.close(), 1)
+    flush_traces()
     log.info("worker.stopped")

@@ -15,8 +15,11 @@ from headrace.fleet.intake import Intake, Services, Suspects, Translate
 from headrace.fleet.lane import Lane
 from headrace.fleet.queries import Queries, QuerySource
 from headrace.fleet.releaser import Releaser
+from headrace.fleet.row_lanes import RowLanes
 from headrace.fleet.sandbox import Sandbox
 from headrace.fleet.scheduler import POLL_SECONDS
+from headrace.fleet.schedules import Schedules
+from headrace.fleet.topic_lanes import topic_lanes
 from headrace.model import topics
 from headrace.store.database import Document
 from headrace.store.schema import grouped
@@ -41,12 +44,18 @@ class Worker:
         self._admitter = Admitter(self.base, core.runs, core.dead_letters)
         self._queries = Queries(self.base, sandbox)
         self._intakes: dict[str, tuple[Intake, asyncio.Task[None]]] = {}
+        self._rows = RowLanes(self.base, core.dead_letters, sandbox)
+        self._row_tasks: list[tuple[asyncio.Lock, asyncio.Task[None]]] = []
+        user_lanes = topic_lanes(self.base, core.dead_letters, sandbox)
+        self._topics = [each for each in user_lanes if self.serves(each.name)]
         self._chores: list[asyncio.Task[None]] = []
         self._started = False
 
     @property
     def ready(self) -> bool:
-        return self._started and all(source.joined for source in list(self.sources.values()))
+        """A user's topic that did not exist at the start has no group to join yet, and is not waited for."""
+        awaited = {each.name for each in self._topics if not each.existed}
+        return self._started and all(source.joined or name in awaited for name, source in list(self.sources.items()))
 
     @property
     def alive(self) -> bool:
@@ -59,12 +68,23 @@ class Worker:
     async def start(self) -> None:
         """Waits out an outage of either service."""
         base = self.base
+        if self._needs_sandbox():
+            self._chores.append(base.tasks.spawn(self._sandbox.open()))
         await asyncio.gather(base.store.prepare(), base.broker.ensure_topics())
         await base.publish()
         await self.core.start()
         for name in filter(self.serves, (*topics.RUN_LANES, topics.CONTROL)):
             self._open_lane(name)
+        for name in filter(self.serves, topics.ROW_LANES):
+            busy = asyncio.Lock()
+            self._row_tasks.append((busy, base.tasks.spawn(self._rows.serve(self.subscribe(name), name, busy))))
         base.control = self.sources.get(topics.CONTROL)
+        for topic in self._topics:
+            self._open_lane(topic.name, topic.translate, await topic.first_offsets())
+        if base.control is not None:
+            schedules = Schedules(base)
+            await schedules.start()
+            self._chores.append(base.tasks.every(POLL_SECONDS, schedules.tick))
         self._start_chores()
         self._started = True
 
@@ -77,8 +97,11 @@ class Worker:
         self.core.stop_starting()
         with suppress(TimeoutError):
             async with asyncio.timeout(max(1.0, min(5.0, base.settings.drain_seconds))):
-                await asyncio.gather(*(intake.stop(task) for intake, task in self._intakes.values()))
-        for task in (*self._chores, *(task for _, task in self._intakes.values())):
+                await asyncio.gather(
+                    *(intake.stop(task) for intake, task in self._intakes.values()),
+                    *(_cancel_when_free(busy, task) for busy, task in self._row_tasks),
+                )
+        for task in (*self._chores, *(task for _, task in (*self._intakes.values(), *self._row_tasks))):
             task.cancel()
         closing = asyncio.gather(*(source.close() for source in self.sources.values()))
         await self.core.drain(max(0.0, deadline - base.monotonic()))
@@ -117,6 +140,12 @@ class Worker:
             name, on_assignment=assigned, on_loss=lost, first_offsets=first_offsets
         )
         return self.sources[name]
+
+    def _needs_sandbox(self) -> bool:
+        """A query that comes on the Router lane is rare, and may wait for the sandbox to start."""
+        has_queries = any(each.is_entity and each.shape.has_queries for each in self.base.catalog.newest.values())
+        has_functions = self._rows.index.has_functions or any(each.has_functions for each in self._topics)
+        return has_functions or (has_queries and self.serves(topics.CONTROL))
 
     def _open_lane(
         self, name: str, translate: Translate | None = None, first_offsets: Mapping[int, int] | None = None
@@ -173,3 +202,8 @@ class Worker:
                 pass
         while base.has_chore("expiry") and await expiry.remove_lapsed():
             pass
+
+
+async def _cancel_when_free(busy: asyncio.Lock, task: asyncio.Task[None]) -> None:
+    async with busy:
+        task.cancel()

@@ -1,0 +1,31 @@
+"""Where each workflow began to listen to a user's own topic."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from headrace.model.runs import STORED_FORMAT, scoped
+from headrace.store.database import Database
+from headrace.store.schema import check_format
+
+LISTENERS = "listeners"
+
+
+class Beginning(NamedTuple):
+    """A partition with no offset here is read from its start."""
+
+    offsets: Mapping[int, int]
+    at: int
+
+
+async def settle_beginnings(database: Database, topic: str, wanted: Mapping[str, Beginning]) -> dict[str, Beginning]:
+    """Per workflow, the beginning that was stored first: by this call, an earlier one, or another replica."""
+    documents = [
+        {"_id": scoped(topic, workflow), "v": STORED_FORMAT, "workflow": workflow, "at": at}
+        | {"offsets": [list(pair) for pair in offsets.items()]}
+        for workflow, (offsets, at) in wanted.items()
+    ]
+    await database.insert(LISTENERS, documents)
+    found = await database.find(LISTENERS, {"_id": {"$in": [each["_id"] for each in documents]}})
+    for document in found:
+        check_format(document)
+    return {each["workflow"]: Beginning(dict(each["offsets"]), each["at"]) for each in found}
