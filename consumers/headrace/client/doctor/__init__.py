@@ -1,0 +1,1 @@
+"""`headrace doctor`: `examine` measures; `health` and `bottleneck` judge, with no I/O."""

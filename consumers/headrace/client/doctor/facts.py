@@ -1,0 +1,86 @@
+"""What the doctor measures, and what it says."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+from headrace.model.lag import PartitionLag
+
+
+class LaneLoad(Struct, frozen=True):
+    lane: str
+    threads: int
+    busy: int
+    runs: int
+    slots: int
+
+
+class Heartbeat(Struct, frozen=True):
+    """One report of a worker process."""
+
+    id: str = field(name="_id")
+    # It moves with each beat, so the difference of two is the time between them.
+    expires: int
+    role: str = ""
+    host: str = ""
+    pid: int = 0
+    cpu_seconds: float = 0.0
+    commit_seconds: float = 0.0
+    loop_delay_seconds: float = 0.0
+    clock_skew_ms: int = 0
+    lanes: tuple[LaneLoad, ...] = ()
+
+
+class Reading(Struct, frozen=True):
+    """The backlog at one moment."""
+
+    seconds: float
+    partitions: Sequence[PartitionLag] = ()
+    due: Mapping[str, int] = {}
+    throttled: int = 0
+    # Of workflows that are paused or disabled.
+    paused: int = 0
+    oldest_held_seconds: Mapping[str, float] = {}
+    parked: Mapping[str, int] = {}
+    # Counting stopped early, so a difference between two readings means nothing.
+    capped: bool = False
+
+
+class Sample(Struct, frozen=True):
+    first: Reading
+    last: Reading
+    # Per live worker, the beats that were seen between the two readings, oldest first.
+    workers: Sequence[Sequence[Heartbeat]] = ()
+
+
+class Finding(Struct, frozen=True):
+    level: Literal["ok", "warning", "error"]
+    check: str
+    message: str
+    remedy: str | None = None
+
+
+class Drain(Struct, frozen=True):
+    queue: str
+    backlog: int
+    # Net of arrivals; negative while the backlog grows, and None if it was too large to count.
+    shrinking_per_second: float | None
+    seconds: float | None
+
+
+class Bottleneck(Struct, frozen=True):
+    name: Literal["threads", "cpu", "mongodb", "hot_partition", "throttling", "slots"]
+    evidence: str
+    setting: str
+    remedy: str
+    replicas_help: bool
+
+
+class Report(Struct, frozen=True):
+    healthy: bool
+    findings: Sequence[Finding]
+    backlog: Sequence[Drain] = ()
+    # Until the slowest queue is empty; None if one is not shrinking, or nothing could be measured.
+    drain_seconds: float | None = None
+    bottleneck: Bottleneck | None = None
