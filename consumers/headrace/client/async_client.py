@@ -11,6 +11,7 @@ from msgspec import Raw
 from headrace.client.async_run import AsyncRun, signal_message
 from headrace.client.connection import Connection, new_id
 from headrace.client.operations.locks import AsyncLocks
+from headrace.client.rows import AsyncRows
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code
@@ -37,6 +38,7 @@ class AsyncClient:
         elif config or overrides:
             raise TypeError("give either a Settings object or keywords, not both")
         self._connection = settings if isinstance(settings, Connection) else Connection.to(settings)
+        self.rows = AsyncRows(self._connection)
         self.locks = AsyncLocks(self._connection)
 
     async def __aenter__(self) -> Self:

@@ -9,6 +9,7 @@ from headrace.client.async_client import AsyncClient, StartLane
 from headrace.client.async_run import AsyncRun
 from headrace.client.bridge import Blocking, Bridge, LoopThread, blocking
 from headrace.client.operations.locks import AsyncLocks
+from headrace.client.rows import Rows
 from headrace.model.durations import Duration
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
@@ -97,6 +98,10 @@ class Client(Blocking):
     @property
     def locks(self) -> Locks:
         return Locks(self._bridge, self._twin.locks)
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self._bridge, self._twin.rows)
 
     def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> Run[Any]:
         """A handle on a run, which need not exist yet."""

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from headrace.model.runs import Status, order_at
+from headrace.model.runs import Status, escape, order_at
 from headrace.store.database import Database, Document
 from headrace.store.listing import MERGED_RANGES, STORED
-from headrace.store.schema import RUNS
+from headrace.store.schema import RUNS, under
 
 CAP = 2_000_000
 _LARGE = 2000
@@ -35,14 +35,13 @@ class Census:
             self._kept[name] = (now + _KEEP_MS, value)
         return value
 
-    async def held(self) -> int:
-        return await self._count("held", {"hold": {"$gt": ""}}, "held")
+    async def held(self, workspace: str | None = None) -> int:
+        queues = {"$gt": ""} if workspace is None else under(escape(workspace))
+        return await self._count(("held in", workspace), {"hold": queues}, "held")
 
-    async def held_in(self, queue: str) -> int:
-        return await self._count(("held", queue), {"hold": queue}, "held")
-
-    async def due(self, lane: str) -> int:
-        return await self._count(("due", lane), {"lane": lane, "due": {"$lte": self._database.now_ms()}}, "due")
+    async def due(self, lane: str, workspace: str | None = None) -> int:
+        where = _scope(None, workspace) | {"lane": lane, "due": {"$lte": self._database.now_ms()}}
+        return await self._count(("due", lane, workspace), where, "due")
 
     async def parked(self, workflow: str | None = None, workspace: str | None = None) -> int:
         where = _scope(workflow, workspace) | {"parked.since": {"$gte": 0}}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from headrace.client.connection import Connection
 from headrace.model import topics
 from headrace.model.lag import PartitionLag
+from headrace.model.payloads import check_name
+from headrace.model.runs import unscoped
 from headrace.store.census import CAP
 
 
@@ -48,9 +50,9 @@ class Backlogs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def show(self, *, ages: bool = True) -> Backlog:
-        """`ages` costs a fetch from every partition that has LAG."""
-        partitions, stored = await asyncio.gather(self._connection.kafka.lag(ages=ages), self.stored())
+    async def show(self, *, ages: bool = True, workspace: str | None = None) -> Backlog:
+        """`ages` costs a fetch from every partition that has LAG. `workspace` narrows all but LAG."""
+        partitions, stored = await asyncio.gather(self._connection.kafka.lag(ages=ages), self.stored(workspace))
         lanes = []
         for lane in dict.fromkeys([*topics.LANES, *(each.lane for each in partitions), *stored.due]):
             own = sorted((each for each in partitions if each.lane == lane), key=lambda each: each.partition)
@@ -68,12 +70,17 @@ class Backlogs:
         lag, due = sum(lane.lag for lane in lanes), sum(stored.due.values())
         return Backlog(lanes, lag, stored.held, due, stored.parked, stored.oldest_held_seconds, stored.capped)
 
-    async def stored(self) -> StoredBacklog:
+    async def stored(self, workspace: str | None = None) -> StoredBacklog:
         """The part that needs no Kafka."""
         store, census = self._connection.store, self._connection.census
+        if workspace is not None:
+            check_name(workspace, "`workspace`")
         await store.database.sync_clock()
-        queues, held, parked = await asyncio.gather(store.held.queues(), census.held(), census.parked())
-        counts = await asyncio.gather(*map(census.due, topics.RUN_LANES))
+        queues, held, parked = await asyncio.gather(
+            store.held.queues(), census.held(workspace), census.parked(None, workspace)
+        )
+        queues = [queue for queue in queues if workspace in (None, unscoped(queue)[0])]
+        counts = await asyncio.gather(*(census.due(lane, workspace) for lane in topics.RUN_LANES))
         due = dict(zip(topics.RUN_LANES, counts, strict=True))
         age = seconds_since(await census.first_held(queues), store.now())
         return StoredBacklog(held, age, due, parked, capped=CAP in (held, parked, *counts))

@@ -84,12 +84,9 @@ class Limits:
         return described
 
     async def _held(self, workspaces: Sequence[str]) -> Counter[str]:
-        wanted, held = frozenset(workspaces), Counter[str]()
-        queues = [queue for queue in await self._store.held.queues() if unscoped(queue)[0] in wanted]
-        counts = await asyncio.gather(*map(self._connection.census.held_in, queues))
-        for queue, count in zip(queues, counts, strict=True):
-            held[unscoped(queue)[0]] += count
-        return held
+        holding = sorted({unscoped(queue)[0] for queue in await self._store.held.queues()}.intersection(workspaces))
+        counts = await asyncio.gather(*map(self._connection.census.held, holding))
+        return Counter(dict(zip(holding, counts, strict=True)))
 
     async def list(self, *, limit: int = 100, cursor: str | None = None) -> Page[WorkspaceLimits]:
         """Every workspace that has a stored run or limits of its own, by name."""

@@ -25,7 +25,7 @@ class FailedAttempt:
 class Span:
     """A call or, with equal start and end, an event. A step appears once its first attempt has ended."""
 
-    # step, child, a wait such as sleep, or an event: signal, update, lock, cancel, phase, retry, interrupted, saved.
+    # step, child or timer, or an event: signal, update, lock, cancel, phase, retry, interrupted or saved.
     kind: str
     name: str
     status: SpanStatus
@@ -47,7 +47,7 @@ def timeline(entries: Iterable[journal.Entry]) -> list[Span]:
     def span_of(call: str, started: int) -> Span:
         if call not in calls:
             name = call.rpartition("#")[0] or call
-            kind, _, detail = name[1:].partition(":") if name.startswith("@") else ("step", "", name)
+            kind, _, detail = name[1:].partition(" ") if name.startswith("@") else ("step", "", name)
             calls[call] = Span(kind, detail or kind, "waiting", moment(started), call=call)
             spans.append(calls[call])
         return calls[call]
@@ -63,7 +63,7 @@ def timeline(entries: Iterable[journal.Entry]) -> list[Span]:
                 span.kind, span.name, span.child_id = "child", entry.workflow, entry.run_id
                 if not entry.awaited:
                     span.status, span.ended = "completed", span.started
-            case journal.Fact() if entry.value > entry.at:
+            case journal.Fact() if entry.call.startswith("@timer"):
                 span_of(entry.call, entry.at).until = moment(entry.value)
             case journal.Ended() | journal.Saved():
                 for span in calls.values():

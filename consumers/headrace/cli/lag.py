@@ -1,0 +1,92 @@
+"""`headrace lag`."""
+
+import json as json_module
+import time
+from typing import Annotated
+
+import typer
+
+from headrace.cli.common import ConfigOption, JsonOption, format_table, print_json, print_note, run, settings
+from headrace.cli.operating import AnyWorkspaceOption, Session, age, seconds, session
+from headrace.client.operations.backlog import Backlog
+from headrace.model.errors import Unavailable
+
+app = typer.Typer()
+
+_COLUMNS = ("topic", "partition", "lag", "held", "due", "oldest", "owner")
+_SHORTEST_SECONDS = 0.2
+
+
+@app.command()
+def lag(
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it. With --json, one line each time.")] = False,
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="How often --watch looks.")] = "2s",
+    export: Annotated[bool, typer.Option("--export", help="Serve it to Prometheus, on metrics_port.")] = False,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Show unread messages (LAG) by partition, beside held runs (HELD) and runs ready to be sent (DUE)."""
+    if export:
+        from headrace.client.exporter import serve_export
+
+        run(serve_export(settings(config)))
+        return
+    pause = max(seconds(interval, "--interval"), _SHORTEST_SECONDS)
+    with session(config) as on:
+        if watch:
+            _watch(on, workspace, pause, json)
+        backlog = on.call(on.backlog.show(workspace=workspace))
+    if not any(lane.partitions for lane in backlog.lanes):
+        print_note("No topic exists yet; a worker or `headrace topics apply` creates them.")
+    print_json(_rows(backlog)) if json else print(_table(backlog, by_partition=True))
+
+
+def _watch(on: Session, workspace: str | None, pause: float, json: bool) -> None:
+    while True:
+        try:
+            backlog = on.call(on.backlog.show(workspace=workspace))
+        except Unavailable as error:
+            print_note(str(error))
+        else:
+            if not json:
+                typer.clear()
+            print(json_module.dumps(_rows(backlog)) if json else _table(backlog, by_partition=False), flush=True)
+        time.sleep(pause)
+
+
+def _rows(backlog: Backlog) -> list[dict[str, object]]:
+    """Stored runs belong to no partition. They count on their topic's first row, so that every column adds up."""
+    rows: list[dict[str, object]] = []
+    for lane in backlog.lanes:
+        own: list[dict[str, object]] = [
+            {"topic": each.topic, "partition": each.partition, "lag": each.lag, "held": 0, "due": 0}
+            | {name: getattr(each, name) for name in ("oldest_seconds", "owner", "group", "committed", "end", "lost")}
+            for each in lane.partitions
+        ]
+        if lane.held or lane.due:
+            own = own or [{"topic": lane.topic, "partition": None, "lag": 0, "oldest_seconds": None, "owner": None}]
+            own[0] |= {"held": lane.held, "due": lane.due}
+        rows += own
+    return rows
+
+
+def _table(backlog: Backlog, *, by_partition: bool) -> str:
+    """To fit one screen, a watch shows each topic and only the partitions that are behind."""
+    rows: list[dict[str, object]] = []
+    for lane in backlog.lanes:
+        total = {"lag": lane.lag, "held": lane.held, "due": lane.due, "oldest": age(lane.oldest_seconds)}
+        if lane.partitions or lane.held or lane.due:
+            rows.append({"topic": lane.topic, "partition": "all", **total})
+        rows += [
+            {"topic": each.topic, "partition": str(each.partition), "lag": each.lag}
+            | {"oldest": age(each.oldest_seconds), "owner": each.owner}
+            for each in lane.partitions
+            if by_partition or each.lag
+        ]
+    totals = f"LAG {backlog.lag:,}, HELD {backlog.held:,}, DUE {backlog.due:,}, parked {backlog.parked:,}"
+    if backlog.capped:
+        totals += " (counts stop at two million)"
+    if backlog.oldest_held_seconds is not None:
+        totals += f"; the oldest held run arrived {age(backlog.oldest_held_seconds)} ago"
+    return f"{format_table(rows, _COLUMNS)}\n\n{totals}"

@@ -1,0 +1,174 @@
+"""`headrace workflows`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from headrace.cli.common import ConfigOption, JsonOption, print_json, print_note, print_table
+from headrace.cli.operating import (
+    AnyWorkspaceOption,
+    DryRunOption,
+    YesOption,
+    age,
+    change_many,
+    fields,
+    group,
+    seconds,
+    session,
+    when,
+)
+from headrace.client.operations.workflows import Switches, WorkflowSummary
+from headrace.model.text import visible
+
+app = group()
+
+WorkflowArgument = Annotated[str, typer.Argument(metavar="WORKFLOW", help="The workflow's name.")]
+
+
+class Slowness(StrEnum):
+    on = "on"
+    off = "off"
+    default = "default"
+
+
+@app.command("list")
+def list_workflows(
+    workspace: AnyWorkspaceOption = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Count the version of every open run, however many.")] = False,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Show each workflow's queues, and the runs added and finished in the last five minutes."""
+    with session(config) as on:
+        workflows = on.call(on.workflows.list(workspace=workspace, every_version=exact))
+    print_table(map(fields if json else _summary, workflows), json=json, empty="No worker has had a workflow yet.")
+    if any(each.versions_partial for each in workflows):
+        print_note("Where there are very many open runs, only the oldest are counted by version; --exact counts all.")
+
+
+@app.command()
+def pause(
+    workflow: WorkflowArgument,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="Such as 30min. Without it, until `resume`.")
+    ] = None,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Hold new runs. Those that have begun go on."""
+    span = None if duration is None else seconds(duration, "--for")
+    with session(config) as on:
+        _print(on.call(on.workflows.pause(workflow, workspace=workspace, duration=span)), json)
+
+
+@app.command()
+def resume(
+    workflow: WorkflowArgument,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """End a pause, and let the held runs go."""
+    with session(config) as on:
+        switches = on.call(on.workflows.resume(workflow, workspace=workspace))
+    _print(switches, json)
+    if switches.paused:
+        print_note("It is still paused in every workspace; resume it without --workspace.")
+
+
+@app.command()
+def disable(
+    workflow: WorkflowArgument,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Record new runs as cancelled, without running them."""
+    with session(config) as on:
+        _print(on.call(on.workflows.disable(workflow, workspace=workspace)), json)
+
+
+@app.command()
+def enable(
+    workflow: WorkflowArgument,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run new runs again."""
+    with session(config) as on:
+        switches = on.call(on.workflows.enable(workflow, workspace=workspace))
+    _print(switches, json)
+    if switches.disabled:
+        print_note("It is still disabled in every workspace; enable it without --workspace.")
+
+
+@app.command()
+def slow(
+    workflow: WorkflowArgument,
+    setting: Annotated[
+        Slowness, typer.Argument(case_sensitive=False, help="`default` leaves it to the workflow's author.")
+    ] = Slowness.on,
+    workspace: AnyWorkspaceOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run a workflow on the Router, or stop doing so."""
+    value = None if setting is Slowness.default else setting is Slowness.on
+    with session(config) as on:
+        _print(on.call(on.workflows.set_slow(workflow, value, workspace=workspace)), json)
+
+
+@app.command()
+def purge(
+    workflow: WorkflowArgument,
+    workspace: AnyWorkspaceOption = None,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Cancel a workflow's held runs. `runs cancel` also reaches those that have begun."""
+    with session(config) as on:
+        change_many(
+            "purge",
+            "held run",
+            on.call(on.workflows.count_held(workflow, workspace=workspace)),
+            lambda progress: on.call(on.workflows.purge(workflow, workspace=workspace, progress=progress)),
+            dry_run=dry_run,
+            yes=yes,
+            json=json,
+        )
+
+
+def _print(switches: Switches, json: bool) -> None:
+    where = "every workspace" if switches.workspace is None else f"the workspace {switches.workspace}"
+    print_json(switches) if json else print(visible(f"{switches.workflow} in {where}: {_state(switches)}"))
+    if switches.version is None:
+        print_note(f"No worker has had a workflow named {switches.workflow}; check the spelling.")
+
+
+def _state(switches: Switches) -> str:
+    paused = f"paused until {when(switches.paused_until)}" if switches.paused_until else "paused"
+    parts = []
+    for text, name in ((paused, "paused"), ("disabled", "disabled"), ("slow", "slow")):
+        if getattr(switches, name):
+            parts.append(text)
+        elif workspaces := getattr(switches, f"{name}_in"):
+            parts.append(f"{name} in {', '.join(workspaces)}")
+    return "; ".join(parts) or "active"
+
+
+def _summary(each: WorkflowSummary) -> dict[str, object]:
+    versions = " ".join(f"v{version}:{count}" for version, count in each.versions.items())
+    return {
+        "workflow": each.workflow,
+        "state": _state(each),
+        **{name: getattr(each, name) for name in ("held", "enqueued", "running", "waiting", "parked")},
+        "oldest wait": age(each.oldest_wait_seconds),
+        "added": each.added,
+        "finished": each.finished,
+        "open by version": versions + (" ..." if each.versions_partial else "") or None,
+    }

@@ -1,0 +1,85 @@
+"""Starts from JSON Lines, one at a time, so that memory does not follow the length of the input."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import TextIO
+
+import msgspec
+from msgspec import Raw
+
+from headrace.model import payloads
+from headrace.model.errors import BadInput, Code
+from headrace.model.messages import Start, encode_message
+from headrace.model.records import Outgoing
+
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_id = msgspec.json.Decoder(str | int).decode
+_raw = msgspec.json.Decoder(Raw).decode
+
+
+@dataclass(frozen=True)
+class BulkStart:
+    workflow: str
+    workspace: str
+    lane: str
+    # The field of each input that is its run id.
+    id_field: str | None = None
+    # Goes into the ids that come from content, so that the same lines can be started anew.
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        payloads.check_name(self.workflow, "the workflow's name")
+        payloads.check_name(self.workspace, "the workspace")
+
+    def records(self, text: TextIO) -> Iterator[Outgoing]:
+        """Each is keyed by its run id. Raises BadInput, with the line's number, on reaching a bad line.
+
+        Without `id_field` an id stands for a line and all the lines before it. So equal lines are separate runs, and
+        input that is repeated, mended from some line on, or added to, keeps the ids that it had.
+        """
+        content = hashlib.blake2b(ascii((self.workflow, self.name)).encode(), digest_size=12)
+        index = 0
+        for number in count(1):
+            line = text.readline(payloads.MAX_BYTES + 1)
+            if not line:
+                return
+            if len(line) <= payloads.MAX_BYTES and line.isspace():
+                continue
+            try:
+                if len(line) > payloads.MAX_BYTES:
+                    raise BadInput(Code.LIMIT_EXCEEDED, "the input is over the size limit of 900 KB")
+                data, index = parse_json(line, "the input"), index + 1
+                content.update(data + b"\n")
+                run_id = f"{index}-{content.hexdigest()}" if self.id_field is None else _run_id(data, self.id_field)
+                start = Start(workspace=self.workspace, workflow=self.workflow, run_id=run_id, input=Raw(data))
+                value = encode_message(start)
+            except BadInput as error:
+                raise BadInput(error.code, f"line {number}: {error.message}") from None
+            yield Outgoing(self.lane, run_id.encode(), value)
+
+
+def parse_json(text: str, what: str) -> bytes:
+    """The same JSON with no spare white space. `text` was decoded with `surrogateescape`."""
+    try:
+        data = text.strip().encode()
+        payloads.check_limits(data, what)
+        return msgspec.json.format(_raw(data), indent=-1)
+    except UnicodeEncodeError:
+        raise BadInput(Code.INVALID_JSON, f"{what} is not UTF-8; save it as UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise BadInput(Code.INVALID_JSON, f"{what} is not one JSON value: {error}") from None
+
+
+def _run_id(data: bytes, field: str) -> str:
+    try:
+        fields = _fields(data)
+    except msgspec.ValidationError:
+        raise BadInput(Code.INVALID_INPUT, f"the input is not an object, so it has no field `{field}`") from None
+    if field not in fields:
+        raise BadInput(Code.INVALID_INPUT, f"there is no field `{field}`, only: {', '.join(fields)[:200] or 'none'}")
+    try:
+        return payloads.check_name(str(_id(fields[field])), f"the field `{field}`")
+    except msgspec.ValidationError:
+        raise BadInput(Code.INVALID_INPUT, f"the field `{field}` must be text or a whole number") from None
