@@ -1,7 +1,7 @@
 """Joining and leaving locks, and passing them on."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from headrace.engine.locks import settle
@@ -12,9 +12,9 @@ from headrace.model.journal import JoinLock, LeaveLock
 from headrace.model.letters import Delivery
 from headrace.model.locks import LockState, Ticket
 from headrace.model.runs import FINISHED, STORED_FORMAT, Head, order_at, scoped, unscoped
-from headrace.store.schema import grouped
+from headrace.store.locks import Front
 
-_WAITERS_READ = 64
+_WAITERS_READ = 16
 
 
 class _Change(NamedTuple):
@@ -42,57 +42,80 @@ class Locksmith:
     async def _flush(self, changes: list[_Change]) -> None:
         await self._locks.join([each.join for each in changes if each.join])
         await self._locks.leave([each.leave for each in changes if each.leave])
-        by_lock = grouped((each.lock, each) for each in changes)
-        await asyncio.gather(*(self._settle(lock, each) for lock, each in by_lock.items()))
-
-    async def _settle(self, key: str, changes: list[_Change]) -> None:
-        base = self._base
-        workspace, name = unscoped(key)
         joined = {each.join.id for each in changes if each.join}
-        visiting = any(each.join is None and each.leave is None for each in changes)
-        remind = None if visiting else joined
-        while True:
-            # The document is read before the tickets, and written only if it is still that one.
-            old = await self._locks.get(key)
+        visited = {each.lock for each in changes if each.join is None and each.leave is None}
+        # Per lock, the holders to tell again; None for all of them.
+        unsettled: dict[str, Collection[str] | None] = {
+            each.lock: None if each.lock in visited else joined for each in changes
+        }
+        while unsettled:
+            unsettled = await self._settle(unsettled, joined, visited)
+
+    async def _settle(
+        self, reminders: Mapping[str, Collection[str] | None], joined: Collection[str], visited: Collection[str]
+    ) -> dict[str, Collection[str] | None]:
+        """One attempt for all of these locks at once. Returns those that need another."""
+        base = self._base
+        # A document is read before its tickets, and written only if it is still that one.
+        stored = await self._locks.read(reminders)
+        fronts = await self._live_tickets(reminders, stored, joined)
+        now = base.now()
+        again: dict[str, Collection[str] | None] = {}
+        writes: list[tuple[LockState | None, LockState]] = []
+        before: list[Delivery] = []
+        after: dict[str, list[Delivery]] = {}
+        for key, remind in reminders.items():
+            (workspace, name), old, front = unscoped(key), stored.get(key), fronts.get(key, Front([]))
             holders = old.holders if old else ()
-            tickets, more = await self._live_tickets(key, [holder.ticket for holder in holders], joined)
-            outcome = settle(name, holders, tickets, remind, base.now())
+            outcome = settle(name, holders, front.tickets, remind, now)
             letters = [Delivery(scoped(workspace, run_id), letter) for run_id, letter in outcome.letters]
-            changed = outcome.holders != holders
-            due = outcome.due
-            if visiting and not changed:
-                # Only now that every holder has surely been told may the reminder be dropped.
-                await self._deliver(letters)
-                letters = []
-            elif old and old.due is not None and outcome.holders:
-                due = min(old.due, due or old.due)
-            new = LockState(key, STORED_FORMAT, base.stamps.next(base.now()), outcome.holders, due)
-            if (changed or (old and (due != old.due or not holders))) and not await self._locks.replace(old, new):
-                # The write may have been this worker's own, repeated: tell every holder.
-                remind = None
-                continue
-            await self._deliver(letters)
-            if not (more and (changed or len(tickets) <= len(holders))):
-                return
+            changed, due = outcome.holders != holders, outcome.due
+            if key in visited and not changed:
+                # The reminder may be dropped only once every holder has surely been told.
+                before += letters
+            else:
+                after[key] = letters
+                if old and old.due is not None and outcome.holders:
+                    due = min(old.due, due or old.due)
+            if changed or (old and (due != old.due or not holders)):
+                writes.append((old, LockState(key, STORED_FORMAT, base.stamps.next(now), outcome.holders, due)))
+            # Everyone that was read holds it now, so there may be room for some who were not read.
+            if front.more and len(front.tickets) <= sum(each.run_id is not None for each in outcome.holders):
+                again[key] = remind
+        await self._deliver(before)
+        unsure = await self._locks.replace_all(writes)
+        await self._deliver([letter for key, letters in after.items() if key not in unsure for letter in letters])
+        # A write that seems lost may have been this worker's own, repeated: tell every holder.
+        return again | {key: None for key in reminders if key in unsure}
 
     async def _deliver(self, letters: list[Delivery]) -> None:
         if letters:
             await self._postman.deliver(letters)
 
-    async def _live_tickets(self, key: str, held: list[str], joined: Collection[str]) -> tuple[list[Ticket], bool]:
-        """The tickets that matter now, and whether there are more. Those of ended runs are deleted."""
-        limit = len(held) + _WAITERS_READ
-        tickets = await self._locks.oldest(key, limit)
-        more = len(tickets) == limit
-        if more:
-            others = await asyncio.gather(self._locks.tickets(held), self._locks.impatient(key))
-            tickets = list({ticket.id: ticket for page in (tickets, *others) for ticket in page}.values())
-        workspace = unscoped(key)[0]
-        runs = {ticket.id: scoped(workspace, ticket.run_id) for ticket in tickets if ticket.id not in joined}
+    async def _live_tickets(
+        self, keys: Collection[str], stored: Mapping[str, LockState], joined: Collection[str]
+    ) -> dict[str, Front]:
+        """The tickets that matter now. Those of ended runs are deleted."""
+        most_holders = max((len(lock.holders) for lock in stored.values()), default=0)
+        fronts = await self._locks.fronts(keys, 2 * most_holders + _WAITERS_READ)
+        for key, front in fronts.items():
+            if front.more:
+                known = {ticket.id for ticket in front.tickets}
+                held = [each.ticket for each in stored[key].holders if each.run_id] if key in stored else []
+                unread = [ticket for ticket in held if ticket not in known]
+                pages = await asyncio.gather(self._locks.tickets(unread), self._locks.impatient(key))
+                others = {ticket.id: ticket for page in pages for ticket in page if ticket.id not in known}
+                front.tickets.extend(others.values())
+        runs = {
+            ticket.id: scoped(unscoped(key)[0], ticket.run_id)
+            for key, front in fronts.items()
+            for ticket in front.tickets
+            if ticket.id not in joined
+        }
         heads = await self._base.store.heads.peek(list(runs.values()), ("status",))
-        dead = [ticket for ticket, run in runs.items() if run not in heads or heads[run]["status"] in FINISHED]
+        dead = {ticket: run for ticket, run in runs.items() if run not in heads or heads[run]["status"] in FINISHED}
         await self._locks.leave(dead)
-        return [ticket for ticket in tickets if ticket.id not in dead], more
+        return {key: Front([t for t in front.tickets if t.id not in dead], front.more) for key, front in fronts.items()}
 
 
 def _change(head: Head, effect: JoinLock | LeaveLock) -> _Change:

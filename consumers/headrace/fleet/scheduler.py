@@ -93,11 +93,15 @@ class _LaneScheduler:
         self._nudged: dict[str, None] = {}
         # Workspaces with more due than may be sent, in turn, each with its bound.
         self._backlogs: dict[str, int] = {}
+        # Backlogs that were nudged since they were last read.
+        self._grown: set[str] = set()
         self._wake = asyncio.Event()
         self.running = False
 
     def nudge(self, workspace: str) -> None:
-        if workspace not in self._backlogs:
+        if workspace in self._backlogs:
+            self._grown.add(workspace)
+        else:
             self._nudged[workspace] = None
             self._wake.set()
         if not self.running:
@@ -136,6 +140,7 @@ class _LaneScheduler:
 
     async def _share(self, workspace: str, most: int) -> list[Document]:
         bound = self._backlogs[workspace]
+        self._grown.discard(workspace)
         out = await self._due.count_out(self._lane, workspace)
         wanted = min(most, bound - out)
         heads = await self._due.oldest(self._lane, [workspace], wanted) if wanted > 0 else []
@@ -148,6 +153,9 @@ class _LaneScheduler:
         # Any worker may send what it has just made due, but only one keeps at a backlog.
         if more and self._base.has_chore(f"{self._lane}/{workspace}"):
             self._backlogs[workspace] = bound
+        elif workspace in self._grown:
+            self._grown.remove(workspace)
+            self._nudged[workspace] = None
         return heads
 
     async def _send(self, heads: Sequence[Document]) -> bool:

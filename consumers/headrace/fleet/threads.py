@@ -1,7 +1,7 @@
 """A lane's step threads. They serve workspaces in turn, and no tenant beyond its share."""
 
 import threading
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -52,7 +52,8 @@ class ThreadPool:
         self._size = 0
         self._threads = 0
         self._idle = 0
-        self._queues: dict[str, dict[Work, None]] = {}
+        # A plain dict would step over every removed entry to find its first.
+        self._queues: dict[str, OrderedDict[Work, None]] = {}
         self._running: set[Work] = set()
         self._running_by_workspace: Counter[str] = Counter()
         self._returned: deque[Work] = deque()
@@ -73,13 +74,13 @@ class ThreadPool:
 
     def submit(self, work: Work) -> None:
         with self._changed:
-            self._queues.setdefault(work.workspace, {})[work] = None
+            self._queues.setdefault(work.workspace, OrderedDict())[work] = None
             self._rouse()
 
     def withdraw(self, work: Work) -> bool:
         with self._changed:
-            queue = self._queues.get(work.workspace, {})
-            if work not in queue:
+            queue = self._queues.get(work.workspace)
+            if queue is None or work not in queue:
                 return False
             del queue[work]
             if not queue:
@@ -113,8 +114,8 @@ class ThreadPool:
     def _next(self) -> Work | None:
         for workspace, queue in self._queues.items():
             if self._running_by_workspace[workspace] < self._share_of(self._size, workspace):
-                work = next(iter(queue))
-                del queue[work], self._queues[workspace]
+                work, _ = queue.popitem(last=False)
+                del self._queues[workspace]
                 if queue:
                     self._queues[workspace] = queue
                 self._running.add(work)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from headrace.model.runs import OPEN, Failure, Status
+from headrace.model.runs import OPEN, STORED_FORMAT, Failure, Status
 from headrace.model.topics import ROUTER
 from headrace.store.database import Database, Update
 from headrace.store.schema import RUNS, to_document
@@ -38,6 +38,7 @@ class HeldRuns:
             "epoch": 0,
             "status": {"$in": [each.value for each in OPEN]},
             "awaited": None,
+            "v": {"$lte": STORED_FORMAT},
         }
         values = {"status": Status.CANCELLED.value, "error": to_document(why), "ended": now, "epoch": 1}
         dropped = dict.fromkeys(("hold", "sent", "was_due", "waiting_for"), "")

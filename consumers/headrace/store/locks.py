@@ -1,12 +1,20 @@
 """Lock documents and tickets."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from headrace.model.locks import LockState, Ticket
 from headrace.store.database import Database, Document, Update
-from headrace.store.schema import LOCKS, TICKETS, from_document, to_document
+from headrace.store.schema import LOCKS, TICKETS, from_document, grouped, to_document
 
 PAGE = 500
+
+
+class Front(NamedTuple):
+    """A lock's oldest tickets, and whether it may have others."""
+
+    tickets: list[Ticket]
+    more: bool = False
 
 
 class Locks:
@@ -22,8 +30,29 @@ class Locks:
             await self._database.delete(TICKETS, [{"_id": {"$in": list(ticket_ids)}}])
 
     async def get(self, key: str) -> LockState | None:
-        found = await self._database.find(LOCKS, {"_id": key})
-        return from_document(found[0], LockState) if found else None
+        return (await self.read([key])).get(key)
+
+    async def read(self, keys: Collection[str]) -> dict[str, LockState]:
+        found = await self._database.find(LOCKS, {"_id": {"$in": list(keys)}})
+        return {document["_id"]: from_document(document, LockState) for document in found}
+
+    async def fronts(self, keys: Collection[str], least: int) -> dict[str, Front]:
+        """Of each lock that has tickets, all of them or at least the oldest `least`. Quiet locks share a query."""
+        fronts: dict[str, Front] = {}
+        left = list(keys)
+        while left:
+            limit, sort = least + 2 * len(left), [("lock", 1), ("order", 1)]
+            found = await self._database.find(TICKETS, {"lock": {"$in": left}}, sort=sort, limit=limit, index="waiting")
+            pages = grouped((document["lock"], from_document(document, Ticket)) for document in found)
+            fronts |= {key: Front(tickets) for key, tickets in pages.items()}
+            if len(found) < limit:
+                break
+            cut_short = found[-1]["lock"]
+            del fronts[cut_short]
+            if len(pages[cut_short]) >= least:
+                fronts[cut_short] = Front(pages[cut_short], more=True)
+            left = [key for key in left if key >= cut_short and key not in fronts]
+        return fronts
 
     async def tickets(self, ids: Collection[str]) -> list[Ticket]:
         return await self._tickets({"_id": {"$in": list(ids)}}, None, 1, 0) if ids else []
@@ -42,14 +71,31 @@ class Locks:
 
     async def replace(self, old: LockState | None, new: LockState) -> bool:
         """False if the lock may have changed meanwhile. A lock with nothing to remember is deleted."""
-        if old is None:
-            return not (await self._database.insert(LOCKS, [to_document(new)])).duplicates
-        where = {"_id": old.key, "version": old.version}
-        if not new.holders and new.due is None:
-            return bool(await self._database.delete(LOCKS, [where]))
-        values = {"version": new.version, "holders": to_document(new.holders)}
-        change = {"$set": values, "$unset": {"due": ""}} if new.due is None else {"$set": {**values, "due": new.due}}
-        return bool(await self._database.update(LOCKS, [Update(where, change)]))
+        return not await self.replace_all([(old, new)])
+
+    async def replace_all(self, changes: Iterable[tuple[LockState | None, LockState]]) -> set[str]:
+        """Returns the keys of the locks that may have changed meanwhile."""
+        inserts, updates, deletes = [], [], []
+        for old, new in changes:
+            if old is None:
+                inserts.append(to_document(new))
+                continue
+            where = {"_id": old.key, "version": old.version}
+            values = {"version": new.version, "holders": to_document(new.holders)}
+            if new.due is not None:
+                updates.append(Update(where, {"$set": {**values, "due": new.due}}))
+            elif new.holders:
+                updates.append(Update(where, {"$set": values, "$unset": {"due": ""}}))
+            else:
+                deletes.append(where)
+        unsure: set[str] = set()
+        if inserts:
+            unsure.update(inserts[index]["_id"] for index in (await self._database.insert(LOCKS, inserts)).duplicates)
+        if updates and await self._database.update(LOCKS, updates) != len(updates):
+            unsure.update(each.where["_id"] for each in updates)
+        if deletes and await self._database.delete(LOCKS, deletes) != len(deletes):
+            unsure.update(each["_id"] for each in deletes)
+        return unsure
 
     async def due(self) -> list[str]:
         where = {"due": {"$lte": self._database.now_ms()}}
