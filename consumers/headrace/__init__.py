@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from headrace.sdk.locks import Lock
     from headrace.sdk.schedules import Cron, Every
     from headrace.sdk.steps import Retry, StepInfo, current_step
-    from headrace.sdk.triggers import OnRow, OnTopic, RowChange
+    from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
 
 __all__ = [
     "App",
@@ -58,6 +58,7 @@ __all__ = [
     "Status",
     "StepFailed",
     "StepInfo",
+    "TopicRecord",
     "Unavailable",
     "current_step",
     "query",
@@ -91,7 +92,7 @@ _HOMES = {
     "sdk.locks": ("Lock",),
     "sdk.schedules": ("Cron", "Every"),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),
-    "sdk.triggers": ("OnRow", "OnTopic", "RowChange"),
+    "sdk.triggers": ("OnRow", "OnTopic", "RowChange", "TopicRecord"),
 }
 
 if not TYPE_CHECKING:

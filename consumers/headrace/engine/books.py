@@ -1,7 +1,5 @@
 """What the journal says, kept up to date with no workflow code: enough to end any run properly."""
 
-from collections.abc import Sequence
-
 from msgspec import Raw
 
 from headrace.model.errors import Code
@@ -32,25 +30,7 @@ from headrace.model.journal import (
 from headrace.model.letters import Letter, Reply
 from headrace.model.runs import Failure, Head, Status
 
-# What a retry voids besides the failure itself.
-_VOID = (Ended, Capped, Started)
 _PARENT_ENDED = Failure(Code.CANCELLED.value, "Its parent no longer waits for it")
-
-
-def without_voided(entries: Sequence[Entry]) -> list[Entry]:
-    """The entries from the last save on, less what operators' retries have voided."""
-    start = max((index for index, entry in enumerate(entries) if isinstance(entry, Saved)), default=0)
-    kept: list[Entry] = []
-    voided: set[str | None] = set()
-    retried = False
-    for entry in reversed(entries[start:]):
-        if isinstance(entry, Retried):
-            retried = True
-            voided.add(entry.call)
-        elif entry.call in voided if isinstance(entry, Failed | AttemptFailed) else retried and type(entry) in _VOID:
-            continue
-        kept.append(entry)
-    return kept[::-1]
 
 
 class Books:

@@ -69,14 +69,15 @@ class RunContext:
         data = payloads.encode(input, f"the input of workflow {name}")
         key = turn.next_key(f"@child {name}")
         run_id = run_id or f"{name[:40]}-{turn.unique(key)[:24]}"
-        locks = () if detached else (*head.ancestor_locks, *self._tickets.held_here())
+        held = self._tickets.held_here()
+        locks = () if detached else (*head.ancestor_locks, *held)
         turn.books.add_once(key, StartChild(key, turn.now, run_id, name, Raw(data), not detached, locks))
         if detached:
             return self._ended(run_id)
         definition = definition_of(workflow)
         if isinstance(definition, WorkflowDefinition) and not definition.is_entity:
-            return ChildCall(turn, key, run_id, definition.signature.result)
-        return ChildCall(turn, key, run_id, UNTYPED)
+            return ChildCall(turn, key, run_id, definition.signature.result, bool(held))
+        return ChildCall(turn, key, run_id, UNTYPED, bool(held))
 
     def sleep(self, duration: Duration) -> Call:
         return Timer(self._turn, to_ms(duration))

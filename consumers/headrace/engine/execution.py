@@ -13,10 +13,12 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from headrace.engine import programs
-from headrace.engine.books import Books, without_voided
+from headrace.engine.books import Books
 from headrace.engine.calls import Task
 from headrace.engine.context import Continue, RunContext
 from headrace.engine.delivery import cap_failure
+from headrace.engine.history import read_history
+from headrace.engine.mail import outcome_of
 from headrace.engine.turn import Mismatch, StepCall, Turn
 from headrace.model.errors import BadInput, Cancelled, Code
 from headrace.model.journal import (
@@ -30,7 +32,6 @@ from headrace.model.journal import (
     Entry,
     Failed,
     Interrupted,
-    LeaveLock,
     Outcome,
     Received,
     Retried,
@@ -40,14 +41,12 @@ from headrace.model.journal import (
     StartChild,
     Started,
 )
-from headrace.model.letters import Letter, Reply
-from headrace.model.payloads import NULL, decode
-from headrace.model.runs import Failure, Head, Status, failure
+from headrace.model.letters import Letter
+from headrace.model.runs import CANCELLED, Failure, Head, Status, failure
 from headrace.sdk.app import Catalog, WorkflowDefinition
 
 UNKNOWN_WORKFLOW_AFTER_MS = 600_000
 _MESSAGES_PER_COMMIT = 64
-_CANCELLED = Failure(Code.CANCELLED.value, "The run was cancelled")
 _OVERDUE = Failure(Code.DEADLINE_EXCEEDED.value, "The run did not end before its deadline")
 
 
@@ -77,7 +76,6 @@ class Execution:
         self._context: RunContext
         self._main: Task | None = None
         self._replaying = False
-        self._failed_children: dict[str, int] = {}
 
     # Events
 
@@ -88,7 +86,7 @@ class Execution:
             unstarted = books.version is None or (head.epoch == 1 and not journal)
             cancels = [each for each in letters if each.kind == "cancel" and (each.force or unstarted)]
             if cancels:
-                self._stop(cancels[0].failure or _CANCELLED, now, cancels[0].force)
+                self._stop(cancels[0].failure or CANCELLED, now, cancels[0].force)
             elif head.attempt > (books.capped or self.max_attempts) and (books.capped or not books.in_flight):
                 self._fail_at_cap(now)
             elif head.not_before is None or head.not_before <= now:
@@ -103,13 +101,14 @@ class Execution:
             if letter.dedupe_id in self.seen:
                 continue
             if letter.force and self.books.ended is None:
-                self._stop(letter.failure or _CANCELLED, now, force=True)
+                self._stop(letter.failure or CANCELLED, now, force=True)
             turn = self._turn
             if turn is None or (letter.is_message and (self._is_entity or self._main is None)):
                 self.unread.append(letter)
                 continue
             self.seen.add(letter.dedupe_id)
-            self._take(turn, letter, now)
+            if (outcome := outcome_of(letter, self._context._tickets, now)) is not None:
+                self._live(outcome, now)
             self.pending.append(Consume(letter.dedupe_id))
 
     def tick(self, now: int) -> None:
@@ -231,25 +230,11 @@ class Execution:
     # Starting and replaying
 
     def _read(self, journal: Sequence[Entry], now: int) -> list[Entry]:
-        self.seen = {entry.letter.dedupe_id for entry in journal if isinstance(entry, Received)}
-        history = without_voided(journal)
-        retries = [
-            entry.count if isinstance(entry, Retried) else entry.retries
-            for entry in history
-            if isinstance(entry, Retried | Saved)
-        ]
-        if self.head.retries > max(retries, default=0):
-            ended = next((entry for entry in history if isinstance(entry, Ended)), None)
-            self.pending.append(Retried(self.head.retries, now, ended.culprit if ended else None))
-            history = without_voided([*journal, *self.pending])
-        for entry in history:
+        entries, owed, self.seen = read_history(journal, self.head.retries, now)
+        self.pending += owed
+        for entry in entries:
             self.books.observe(entry)
-        self._failed_children = {
-            entry.call: entry.child_retries
-            for entry in journal
-            if isinstance(entry, Failed) and entry.child_retries is not None
-        }
-        return history
+        return entries
 
     def _start(self, history: list[Entry], now: int) -> None:
         books, head = self.books, self.head
@@ -348,10 +333,6 @@ class Execution:
                 turn.interrupt(Cancelled(entry.failure.message, entry.failure.code))
             case Retried():
                 self._context._tickets.rejoin(entry.count)
-                child = self.books.children.get(entry.call or "")
-                if child is not None and entry.count == self.head.retries and child.call in self._failed_children:
-                    name = f"retry{entry.count}:{child.call}"
-                    self.books.add_once(name, RetryChild(name, child.run_id, self._failed_children[child.call]))
         self._drive(turn)
 
     def _drive(self, turn: Turn) -> None:
@@ -364,48 +345,6 @@ class Execution:
         elif (tickets := self._context._tickets).gates and not self.books.interrupted and (refused := tickets.refusal):
             self.close()
             self.books.end(programs.ending(refused, turn.actions, turn.now))
-
-    # Mail
-
-    def _take(self, turn: Turn, letter: Letter, now: int) -> None:
-        if letter.kind == "signal":
-            self._live(Received(letter, now), now)
-        elif letter.kind == "update":
-            message = f"{self.head.workflow} is not an entity, so it takes no updates"
-            self.books.answer(letter, Reply(failure=failure(Code.UNKNOWN_HANDLER, message)))
-        elif letter.kind == "cancel":
-            self._interrupt(letter.failure or _CANCELLED, now)
-        elif letter.kind == "lock":
-            self._take_verdict(letter, now)
-        elif (child := turn.children.get(letter.name)) is not None:
-            why: Failure | None = letter.failure
-            if why is None:
-                try:
-                    child.codec.decode(letter.payload)
-                except BadInput as error:
-                    why = failure(error.code, error.message)
-            outcome = (
-                Failed(child.key, now, why, child_retries=letter.retries)
-                if why
-                else Done(child.key, now, letter.payload)
-            )
-            self._live(outcome, now)
-
-    def _take_verdict(self, letter: Letter, now: int) -> None:
-        section, why = self._context._tickets.sections.get(letter.name), letter.failure
-        evicts = why is not None and letter.id.startswith("evict")
-        if section is None:
-            if why is None:
-                self.books.add(LeaveLock(letter.name, decode(letter.payload)))
-        elif not section.grant.done:
-            self._live(Failed(section.grant.key, now, why) if why else Done(section.grant.key, now, Raw(NULL)), now)
-        elif why is not None and evicts:
-            self._interrupt(why, now)
-
-    def _interrupt(self, why: Failure, now: int) -> None:
-        """Once only, so that a second cancel does not cut the clean-up short."""
-        if not self.books.interrupted:
-            self._live(Interrupted(why, now), now)
 
     # Ending
 

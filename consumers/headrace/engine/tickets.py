@@ -3,7 +3,7 @@
 from types import TracebackType
 
 from headrace.engine.calls import Call
-from headrace.engine.turn import Recorded, Turn
+from headrace.engine.turn import Farewell, Recorded, Turn
 from headrace.model.durations import to_ms
 from headrace.model.errors import Cancelled, Code, RunFailed
 from headrace.model.journal import Failed, JoinLock
@@ -47,6 +47,10 @@ class Section:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        turn = self._tickets.turn
+        for child in [] if turn.closed else list(turn.children.values()):
+            if isinstance(child, Farewell):
+                await child
         self._tickets.leave(self)
 
     def join(self) -> None:

@@ -92,10 +92,12 @@ class Timer(Recorded):
 
 
 class ChildCall(Recorded):
-    __slots__ = ("run_id",)
+    __slots__ = ("guarded", "run_id")
 
-    def __init__(self, turn: "Turn", key: str, run_id: str, codec: Codec) -> None:
+    def __init__(self, turn: "Turn", key: str, run_id: str, codec: Codec, guarded: bool) -> None:
+        """A `guarded` child works under a lock of this run's."""
         super().__init__(turn, key, codec)
+        self.guarded = guarded
         self.run_id = run_id
         turn.children[run_id] = self
         turn.unobserved[self] = None
@@ -107,6 +109,24 @@ class ChildCall(Recorded):
         super().withdraw()
         self.turn.children.pop(self.run_id, None)
         self.turn.books.cancel_child(self.key)
+        if self.guarded:
+            self.turn.children[self.run_id] = Farewell(self.turn, self.key, self.run_id)
+
+
+class Farewell(Recorded):
+    """The end of a cancelled child. The lock that it worked under is kept until then."""
+
+    __slots__ = ("run_id",)
+
+    def __init__(self, turn: "Turn", child_key: str, run_id: str) -> None:
+        super().__init__(turn, f"{child_key}.end")
+        self.run_id = run_id
+
+    def describe(self) -> str:
+        return f"the end of cancelled child {self.run_id}"
+
+    def cancel(self, reason: Cancelled) -> None:
+        pass
 
 
 class SignalWait(Call):
@@ -155,7 +175,7 @@ class Turn(Driver):
         self.abandoned = abandoned
         self.open: dict[str, Recorded] = {}
         self.startable: list[StepCall] = []
-        self.children: dict[str, ChildCall] = {}
+        self.children: dict[str, Recorded] = {}
         self.signals: dict[str, deque[tuple[int, Letter]]] = {}
         self.waits: dict[str, deque[SignalWait]] = {}
         # Compensation is not cut short by a cancel.
@@ -211,7 +231,7 @@ class Turn(Driver):
         if call is None:
             made = ", ".join(islice(self.open, 3)) or "no call"
             raise Mismatch(f"the replay does not fit: the journal has {entry.call} next, but the code waits for {made}")
-        if isinstance(call, ChildCall):
+        if isinstance(call, ChildCall | Farewell):
             self.children.pop(call.run_id, None)
         if isinstance(entry, Failed):
             error = call.exception(entry)

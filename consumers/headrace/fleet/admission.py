@@ -14,6 +14,7 @@ from headrace.engine.delivery import cap_failure, is_suspect
 from headrace.fleet.base import Base
 from headrace.fleet.dead_letters import DeadLetters
 from headrace.fleet.lane import Lane
+from headrace.fleet.releaser import Releaser
 from headrace.fleet.runs import Runs
 from headrace.model import records
 from headrace.model.durations import to_ms
@@ -51,6 +52,7 @@ class Admitter:
         self._store = base.store
         self._runs = runs
         self._dead_letters = dead_letters
+        self._releaser = Releaser(base, runs.postman.scheduler)
         self._holding_logged: dict[str, int] = {}
 
     def wants_place(self, arrival: Arrival, lane: str) -> bool:
@@ -68,6 +70,7 @@ class Admitter:
             by_key.setdefault(scoped(arrival.start.workspace, arrival.run_id), arrival)
         heads = [self._head(key, arrival, now) for key, arrival in by_key.items()]
         heads = await self._throttle(heads, by_key, now)
+        await base.lease.renewed()
         for head in heads:
             if head.status is Status.UNKNOWN:
                 self._route(head, by_key[head.key], now)
@@ -145,6 +148,8 @@ class Admitter:
             store.held.queues(dict.fromkeys(each.queue for each in applicants.values())),
             store.meters.look(meters),
         )
+        if held and (emptied := await self._releaser.empty_short(held, seen)):
+            held, seen = [queue for queue in held if queue not in emptied], await store.meters.look(meters)
         heads = [head for head in heads if head.key not in duplicates]
         charged = [head for head in heads if head.key in applicants]
         in_order, queues = [applicants[head.key] for head in charged], set(held)

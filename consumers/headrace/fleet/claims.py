@@ -25,7 +25,7 @@ async def claim(runs: Runs, lane: Lane, wanted: Sequence[tuple[Head, Place]]) ->
     if not heads:
         return
     keys = list(places)
-    heads = await store.heads.claim(heads, runs.base.lease.owner)
+    heads = await store.heads.claim(heads, await runs.base.lease.renewed())
     warm = {head.key: kept for head in heads if (kept := runs.take_warm(head))}
     pages: dict[str, list[Page]] = {head.key: [] for head in heads}
     seqs = {head.key: warm[head.key].seq if head.key in warm else head.base for head in heads}

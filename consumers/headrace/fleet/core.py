@@ -36,8 +36,7 @@ class Core:
     async def start(self) -> None:
         """Returns once the heartbeat, which the caller keeps, has registered this worker."""
         base = self.base
-        while not base.lease.allows(base.lease.owner):
-            await asyncio.sleep(0.01)
+        await base.lease.renewed()
         await base.refresh_policy()
         base.tasks.every(min(0.5, base.lease.beat_seconds), self.recovery.check_own)
         base.tasks.every(30, base.store.database.sync_clock)

@@ -21,6 +21,7 @@ from headrace.fleet.jobs import Job
 from headrace.fleet.threads import ThreadPool
 from headrace.model.logs import configure_logging
 from headrace.model.settings import Settings
+from headrace.model.tracing import export_traces, flush_traces
 from headrace.sdk.app import Catalog
 from headrace.sdk.steps import running_step
 from headrace.store.database import Document
@@ -43,11 +44,13 @@ def name_the_step(logger: WrappedLogger, method: str, event: EventDict) -> Event
 class Host:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         configure_logging(settings, name_the_step)
+        export_traces()
         store = Store(MongoDatabase(settings, patient=True))
         self.base = Base(settings, catalog, store, KafkaBroker(settings), secrets.token_hex(5), time.monotonic)
         self.core = Core(self.base, ThreadPool)
         self._loop_thread = threading.get_ident()
         self._loop_seen_at = time.monotonic()
+        self._loop_delay = 0.0
         self._exit_by = float("inf")
 
     @property
@@ -82,6 +85,7 @@ class Host:
     async def sign_off(self) -> None:
         """Remove the heartbeat of a worker that owns nothing more."""
         self.base.lease.end()
+        await asyncio.to_thread(flush_traces)
         if not self.core.runs.active:
             try:
                 await asyncio.wait_for(self.base.store.workers.remove([self.base.lease.owner]), 1)
@@ -91,10 +95,12 @@ class Host:
     async def _keep_alive(self, about: Callable[[], Document]) -> None:
         process = {"host": socket.gethostname(), "pid": os.getpid()}
         store = Store(MongoDatabase(self.base.settings, patient=True))
-        await asyncio.gather(
-            self.base.lease.keep(store, lambda: about() | process | {"cpu_seconds": time.process_time()}),
-            self._watch_loop(),
-        )
+
+        def report() -> Document:
+            load = {"cpu_seconds": time.process_time(), "loop_delay_seconds": self._loop_delay}
+            return about() | process | load | {"clock_skew_ms": store.now() - time.time_ns() // 1_000_000}
+
+        await asyncio.gather(self.base.lease.keep(store, report), self._watch_loop())
 
     async def _watch_loop(self) -> None:
         reported = False
@@ -103,6 +109,7 @@ class Host:
             self.base.tasks.loop.call_soon_threadsafe(self._loop_is_alive)
             await asyncio.sleep(_BLOCKED_SECONDS)
             blocked = self._loop_seen_at < asked
+            self._loop_delay = _BLOCKED_SECONDS if blocked else self._loop_seen_at - asked
             if blocked and not reported:
                 self._report_block()
             reported = blocked

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import secrets
 import traceback
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from headrace.fleet.base import Base
 from headrace.fleet.lane import Lane
 from headrace.model.errors import Code, Fatal, RetryAfter
 from headrace.model.runs import Head, failure
+from headrace.model.tracing import traced
 from headrace.sdk.steps import running_step
 
 log = structlog.get_logger()
@@ -129,13 +131,17 @@ class Job:
         running_step.set(self)
         return True
 
+    def _function(self) -> Callable[..., Any]:
+        function, trace = self.call.step.function, self._run.head.trace
+        return function if trace is None else traced(function, trace, self.log_fields())
+
     async def _await_step(self) -> None:
         base = self._run.base
         if self._begin():
             if self.call.step.timeout_seconds is not None:
                 self._start_timer()
             try:
-                self._value = await self.call.step.function(*self.call.arguments)
+                self._value = await self._function()(*self.call.arguments)
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -154,7 +160,7 @@ class Job:
         if self.call.step.timeout_seconds is not None:
             base.tasks.loop.call_soon_threadsafe(self._start_timer, context=Context())
         try:
-            self._value = self.call.step.function(*self.call.arguments)
+            self._value = self._function()(*self.call.arguments)
             if inspect.iscoroutine(self._value):
                 self._value.close()
                 raise Fatal("the step returned a coroutine; declare it, and any wrapper of it, with async def")

@@ -26,6 +26,12 @@ class Lease:
         """Whether no other worker can yet have taken the runs of `owner`."""
         return self._monotonic() < self._valid_until and owner == self.owner
 
+    async def renewed(self) -> str:
+        """The owner's name, once it is safe to take runs under it."""
+        while not self.allows(self.owner):
+            await asyncio.sleep(0.02)
+        return self.owner
+
     @property
     def may_judge(self) -> bool:
         """After an outage every heartbeat is late, so others get a full window to show that they live."""

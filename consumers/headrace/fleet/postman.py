@@ -9,10 +9,9 @@ from headrace.fleet.scheduler import Scheduler
 from headrace.fleet.tasks import Batched
 from headrace.model.errors import Code
 from headrace.model.letters import Delivery, Letter, Reply
-from headrace.model.runs import FINISHED, Failure, Status, failure
+from headrace.model.runs import CANCELLED, FINISHED, Failure, Status, failure
 from headrace.store.inbox import PAGE, mail_id
 
-CANCELLED = Failure(Code.CANCELLED.value, "The run was cancelled")
 _FINISHED = Failure(Code.RUN_FINISHED.value, "The run has ended")
 _NOT_FOUND = Failure(Code.RUN_NOT_FOUND.value, "No run with that id was started within a day")
 

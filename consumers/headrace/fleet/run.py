@@ -219,7 +219,8 @@ class ActiveRun:
     async def _empty_outbox(self) -> None:
         while self._effects and not self.gone:
             effects, self._effects, seq = self._effects, [], self.seq
-            if any(isinstance(effect, LeaveLock) for effect in effects):
+            guarded = self.head.ancestor_locks and self.execution.books.ended
+            if guarded or any(isinstance(effect, LeaveLock) for effect in effects):
                 # A lock guards the work, so it outlasts a thread that has not yet given up.
                 while any(job.cancelled for job in self._jobs.values()):
                     self._jobs_gone = asyncio.Event()

@@ -1,7 +1,7 @@
 """The runs that this worker owns, and the group commits that serve all of them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import structlog
@@ -19,6 +19,7 @@ from headrace.fleet.tasks import Batcher
 from headrace.model.errors import Code
 from headrace.model.journal import Page
 from headrace.model.runs import Head, Parked, Release, Status, failure
+from headrace.sdk.app import Catalog
 from headrace.store.database import WriteRefused
 from headrace.store.inbox import Unread
 from headrace.store.journal import Draft
@@ -49,6 +50,8 @@ class Runs:
         # Heads that are being inserted or claimed, and so may be owned without being active.
         self.arriving: set[str] = set()
         self.stopping = False
+        # The test kit puts in one that checks every replay.
+        self.make_execution: Callable[[Head, Catalog, int], Execution] = Execution
         self.emptied = asyncio.Event()
         # A moving average of the journal's commit time.
         self.commit_seconds = 0.0
@@ -72,7 +75,7 @@ class Runs:
         if (stale := self.active.get(head.key)) is not None:
             self.drop(stale)
         if warm is None:
-            execution = Execution(head, self.base.catalog, self.base.settings.delivery.max_attempts)
+            execution = self.make_execution(head, self.base.catalog, self.base.settings.delivery.max_attempts)
         else:
             execution = warm.execution
             execution.resume(head)

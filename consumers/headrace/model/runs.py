@@ -40,6 +40,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     type: str = ""
 
 
+CANCELLED = Failure("CANCELLED", "The run was cancelled")
+
+
 def failure(code: str, message: str, type: str = "") -> Failure:
     """A failure that can always be stored, whatever the text held."""
     return Failure(str(code), message[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode(), type)

@@ -37,6 +37,8 @@ INDEXES = (
     Index(LOCKS, "due", ("due",), only_with="due"),
     Index(TICKETS, "waiting", ("lock", "order")),
     Index(TICKETS, "by_mode", ("lock", "on_conflict", "order")),
+    Index("schedules", "due", ("due",), only_with="due"),
+    Index("schedules", "declared", ("seen",), only_with="seen"),
 )
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)

@@ -1,0 +1,132 @@
+"""Simulated processes: the production worker and quarantine cell, which can be killed, frozen and drained."""
+
+import asyncio
+
+from headrace.fleet.base import Base
+from headrace.fleet.cell import run_group
+from headrace.fleet.core import Core
+from headrace.fleet.quarantine import Quarantine
+from headrace.fleet.sandbox import LocalSandbox
+from headrace.fleet.worker import Worker
+from headrace.model.topics import ROUTER
+from headrace.store.store import Store
+from headrace.testing.inline_threads import InlineThreads
+from tests.simulation.faults import FaultyBroker, FaultyDatabase
+
+
+class Process:
+    def __init__(self, world, parent=None):
+        self.world = world
+        self.parent = parent
+        self.name = f"p{len(world.processes):03d}"
+        world.processes.append(self)
+        self.dead = world.loop.create_future()
+        self.frozen_until = 0.0
+        self.on_last_attempt = False
+        self.broker = FaultyBroker(self, world.cluster)
+        store = Store(FaultyDatabase(self, world.server))
+        self.base = Base(world.settings, world.catalog, store, self.broker, self.name, world.loop.time)
+        self.base.resources = self
+        self.base.tasks.failure.add_done_callback(lambda failure: world.faulted(failure.result()))
+        self.core = Core(self.base, InlineThreads)
+        self.base.tasks.spawn(self.base.lease.keep(store, dict))
+
+    @property
+    def cells(self):
+        return [each for each in self.world.processes if each.parent is self and not each.dead.done()]
+
+    @property
+    def may_fail(self):
+        """A run that is killed on its last attempt reaches the cap by right, so that is not done to the innocent."""
+        return not any(each.on_last_attempt for each in (self, *self.cells))
+
+    async def turn(self):
+        """Returns when this process may take its next step; for a dead one, never."""
+        while self.world.loop.time() < self.frozen_until:
+            await asyncio.sleep(self.frozen_until - self.world.loop.time() + 1e-4)
+        if self.dead.done():
+            await self.world.loop.create_future()
+
+    async def crash(self):
+        self.world.deaths += 1
+        self.end()
+        await self.turn()
+
+    def freeze(self, seconds):
+        world = self.world
+        world.count("freeze")
+        world.deaths += 1
+        self.frozen_until = world.loop.time() + seconds
+        if seconds > world.dead_after:
+            world.loop.call_later(world.dead_after, self.broker.evict)
+            world.loop.call_later(seconds, self.rejoin)
+
+    def rejoin(self):
+        for source in self.broker.sources if not self.dead.done() else ():
+            source.join()
+
+    def end(self):
+        if self.dead.done():
+            return
+        self.dead.set_result(None)
+        self.base.tasks.close()
+        for cell in self.cells:
+            cell.end()
+        self.world.loop.call_later(self.world.dead_after, self.broker.evict)
+
+
+class Replica(Process):
+    def __init__(self, world):
+        super().__init__(world)
+        self.quarantine = _Quarantine(self.core, "")
+        self.worker = Worker(self.core, "all", self.quarantine, LocalSandbox(world.catalog))
+        self.draining = False
+        self.base.tasks.spawn(self.worker.start())
+
+    def drain(self):
+        async def drain():
+            await asyncio.gather(self.worker.drain(), self.quarantine.drain())
+            # One that could not hand its runs back in time is, to the fleet, one that died.
+            self.world.deaths += bool(self.world.server.count("runs", {"owner": self.base.lease.owner}))
+            self.end()
+
+        if self.worker.ready and not self.draining and self.may_fail:
+            self.world.count("drain")
+            self.draining = True
+            self.base.tasks.spawn(drain())
+
+
+class _Quarantine(Quarantine):
+    def make_cell(self):
+        return Cell(self._base.resources)
+
+
+class Cell(Process):
+    def __init__(self, parent):
+        super().__init__(parent.world, parent)
+        self.base.quarantined, self.base.parker = True, parent.name
+        self._lane = self.core.lane(ROUTER)
+
+    @property
+    def owner(self):
+        return self.base.lease.owner
+
+    async def open(self):
+        return await self._survives(self.core.start())
+
+    async def run(self, epochs):
+        heads = self.world.server.find("runs", {"_id": {"$in": list(epochs)}})
+        self.on_last_attempt = any(head["attempt"] >= self.world.settings.delivery.max_attempts for head in heads)
+        survived = await self._survives(run_group(self.core, self._lane, epochs))
+        self.on_last_attempt = False
+        return survived
+
+    def drain(self):
+        self.base.tasks.spawn(self.core.drain(self.world.settings.drain_seconds))
+
+    async def close(self):
+        self.end()
+
+    async def _survives(self, work):
+        await asyncio.wait([self.base.tasks.spawn(work), self.dead], return_when=asyncio.FIRST_COMPLETED)
+        return not self.dead.done()
