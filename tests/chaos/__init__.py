@@ -1,0 +1,1 @@
+"""Real faults on a real cluster (`python -m tests.chaos`), and a soak (`python -m tests.chaos.soak`)."""
