@@ -23,6 +23,7 @@ COMMANDS = {
     "topics": "Plan and create the Kafka topics.",
     "lag": "Show the backlog per topic and partition.",
     "scale": "Add partitions and replicas.",
+    "shard": "Spread the collections over a sharded MongoDB.",
     "doctor": "Name what is unreachable or mis-sized, and the remedy.",
     "dead-letters": "List and redrive what could not be handled.",
     "limits": "Show and change workspaces' rate limits.",

@@ -1,4 +1,4 @@
-"""A MongoDB server, and making servers into a replica set."""
+"""MongoDB servers, and making them into a replica set or a sharded cluster."""
 
 import json
 import time
@@ -20,8 +20,9 @@ _ELECTION_SECONDS = 120
 
 
 class MongoServer(Server):
-    def __init__(self, directory: Path, port: int, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, directory: Path, port: int, arguments: Sequence[str] = (), set_name: str = REPLICA_SET) -> None:
         super().__init__(directory)
+        self.set_name = set_name
         self.port = port
         self._arguments = arguments
 
@@ -31,7 +32,7 @@ class MongoServer(Server):
         config = {
             "net": {"bindIp": HOST, "port": self.port, "unixDomainSocket": {"enabled": False}},
             "storage": {"dbPath": "data", "wiredTiger": {"engineConfig": {"cacheSizeGB": 1}}},
-            "replication": {"replSetName": REPLICA_SET, "oplogSizeMB": 1024},
+            "replication": {"replSetName": self.set_name, "oplogSizeMB": 1024},
             "systemLog": {"quiet": True},
             "setParameter": {
                 "diagnosticDataCollectionEnabled": False,
@@ -43,16 +44,60 @@ class MongoServer(Server):
 
     def start(self, *, wait: bool = True) -> None:
         if not self.running:
-            self._spawn([str(install.mongod()), "--config", str(self.config_file), *self._arguments])
+            self._spawn([str(self._program()), "--config", str(self.config_file), *self._arguments])
         if wait:
             self._wait_for(self._listening, "accept clients")
+
+    def _program(self) -> Path:
+        return install.mongod()
 
     def _listening(self) -> bool:
         with self.log_file.open("rb") as log:
             return any(b"Waiting for connections" in line for line in log)
 
 
-def form_replica_set(addresses: Sequence[str], members: Sequence[str] = ()) -> None:
+class MongoRouter(MongoServer):
+    """A mongos. It listens only once its config server has a primary."""
+
+    def __init__(self, directory: Path, port: int, config_server: MongoServer, arguments: Sequence[str] = ()) -> None:
+        super().__init__(directory, port, arguments)
+        self.config_server = config_server
+
+    def configure(self) -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        config = {
+            "net": {"bindIp": HOST, "port": self.port, "unixDomainSocket": {"enabled": False}},
+            "sharding": {"configDB": _seed(self.config_server)},
+            "setParameter": {
+                "diagnosticDataCollectionEnabled": False,
+                "mongosShutdownTimeoutMillisForSignaledShutdown": 100,
+            },
+        }
+        self.config_file.write_text(json.dumps(config, indent=2))
+
+    def _program(self) -> Path:
+        return install.mongod().with_name("mongos")
+
+
+def form_sharded_cluster(router: MongoRouter, shards: Sequence[MongoServer]) -> None:
+    """Make each server a replica set of one, and return once the router has all the shards."""
+    for server in (router.config_server, *shards):
+        server.start()
+        form_replica_set([f"{HOST}:{server.port}"], name=server.set_name)
+    router.start()
+    with MongoClient[dict[str, Any]](HOST, router.port, timeoutMS=_ELECTION_SECONDS * 1000) as client:
+        for shard in shards:
+            try:
+                client.admin.command("addShard", _seed(shard))
+            except PyMongoError as error:
+                raise StackError(f"{shard.name} could not join the cluster: {error}") from None
+
+
+def _seed(server: MongoServer) -> str:
+    return f"{server.set_name}/{HOST}:{server.port}"
+
+
+def form_replica_set(addresses: Sequence[str], members: Sequence[str] = (), *, name: str = REPLICA_SET) -> None:
     """Return once the servers have a primary. `members` are their names for each other, if those differ."""
     wanted = [{"_id": index, "host": host} for index, host in enumerate(members or addresses)]
     deadline = time.monotonic() + _ELECTION_SECONDS
@@ -67,16 +112,16 @@ def form_replica_set(addresses: Sequence[str], members: Sequence[str] = ()) -> N
                     if hello.get("isWritablePrimary") and not moved:
                         return
                     if moved and address == addresses[0]:
-                        _set_members(client, wanted)
+                        _set_members(client, name, wanted)
                 except PyMongoError as error:
                     problem = str(error)
         time.sleep(0.1)
     raise StackError(f"MongoDB had no primary after {_ELECTION_SECONDS} s: {problem}")
 
 
-def _set_members(client: MongoClient[dict[str, Any]], members: Sequence[dict[str, object]]) -> None:
+def _set_members(client: MongoClient[dict[str, Any]], name: str, members: Sequence[dict[str, object]]) -> None:
     try:
-        client.admin.command("replSetInitiate", {"_id": REPLICA_SET, "members": members})
+        client.admin.command("replSetInitiate", {"_id": name, "members": members})
     except OperationFailure as error:
         if error.code != _ALREADY_INITIALIZED:
             raise

@@ -18,7 +18,7 @@ from headrace.model.local_stack import ADDRESSES_FILE, Addresses
 from headrace.stack import install
 from headrace.stack.files import StackError, locked, replace_file
 from headrace.stack.kafka import KafkaServer, cluster_properties
-from headrace.stack.mongo import REPLICA_SET, MongoServer, form_replica_set
+from headrace.stack.mongo import REPLICA_SET, MongoRouter, MongoServer, form_replica_set, form_sharded_cluster
 from headrace.stack.server import HOST, free_port, is_free, servers_in
 
 
@@ -32,6 +32,7 @@ class LocalStack:
 
     `start` leaves them running after this process has ended. As a context manager it stops what it started.
     Each of `kafka` and `mongo` can be killed, stopped, signalled and started again, and keeps its ports.
+    With `shards`, MongoDB is a config server and that many shards of one member each, behind `router`.
     """
 
     def __init__(
@@ -40,14 +41,17 @@ class LocalStack:
         *,
         brokers: int = 1,
         members: int = 1,
+        shards: int = 0,
         kafka_properties: Mapping[str, object] | None = None,
         mongo_arguments: Sequence[str] = (),
     ) -> None:
         self.directory = directory.resolve()
         self.kafka: list[KafkaServer] = []
         self.mongo: list[MongoServer] = []
+        self.router: MongoRouter | None = None
         self._brokers = brokers
-        self._members = members
+        self._members = shards or members
+        self._sharded = bool(shards)
         self._kafka_properties = kafka_properties or {}
         self._mongo_arguments = mongo_arguments
         self._started: list[KafkaServer | MongoServer] = []
@@ -55,9 +59,10 @@ class LocalStack:
     @property
     def addresses(self) -> Addresses:
         members = ",".join(f"{HOST}:{server.port}" for server in self.mongo)
+        where = f"{HOST}:{self.router.port}/" if self.router else f"{members}/?replicaSet={REPLICA_SET}"
         return Addresses(
             bootstrap_servers=",".join(f"{HOST}:{server.port}" for server in self.kafka),
-            mongo_uri=f"mongodb://{members}/?replicaSet={REPLICA_SET}",
+            mongo_uri=f"mongodb://{where}",
         )
 
     @property
@@ -72,6 +77,8 @@ class LocalStack:
             install.kafka_jars()
             cluster_id = self._lay_out()
             servers: list[KafkaServer | MongoServer] = [*self.mongo, *self.kafka]
+            if self.router:
+                servers += [self.router.config_server, self.router]
             self._started = [server for server in servers if not server.running]
             try:
                 self._launch(cluster_id)
@@ -103,6 +110,8 @@ class LocalStack:
         counts = {f"kafka-{n + 1}": 3 for n in range(self._brokers)} | {
             f"mongo-{n + 1}": 1 for n in range(self._members)
         }
+        if self._sharded:
+            counts |= {"mongo-config": 1, "mongos": 1}
         try:
             layout = msgspec.json.decode(file.read_bytes(), type=_Layout)
         except FileNotFoundError:
@@ -122,11 +131,20 @@ class LocalStack:
             KafkaServer(self.directory / f"kafka-{n}", n, *layout.ports[f"kafka-{n}"])
             for n in range(1, self._brokers + 1)
         ]
-        self.mongo = [
-            MongoServer(self.directory / f"mongo-{n}", layout.ports[f"mongo-{n}"][0], self._mongo_arguments)
-            for n in range(1, self._members + 1)
-        ]
+        self._place_mongo({name: ports[0] for name, ports in layout.ports.items()})
         return layout.cluster_id
+
+    def _place_mongo(self, ports: Mapping[str, int]) -> None:
+        def server(name: str, set_name: str, *role: str) -> MongoServer:
+            return MongoServer(self.directory / name, ports[name], [*role, *self._mongo_arguments], set_name)
+
+        numbers = range(1, self._members + 1)
+        if self._sharded:
+            self.mongo = [server(f"mongo-{n}", f"shard-{n}", "--shardsvr") for n in numbers]
+            config = server("mongo-config", "config-servers", "--configsvr")
+            self.router = MongoRouter(self.directory / "mongos", ports["mongos"], config, self._mongo_arguments)
+        else:
+            self.mongo = [server(f"mongo-{n}", REPLICA_SET) for n in numbers]
 
     def _launch(self, cluster_id: str) -> None:
         voters = ",".join(f"{server.node_id}@{HOST}:{server.controller_port}" for server in self.kafka)
@@ -137,9 +155,12 @@ class LocalStack:
             else:
                 server.configure()
             server.start(wait=False)
-        for member in self.mongo:
-            member.start()
-        form_replica_set([f"{HOST}:{member.port}" for member in self.mongo])
+        if self.router:
+            form_sharded_cluster(self.router, self.mongo)
+        else:
+            for member in self.mongo:
+                member.start()
+            form_replica_set([f"{HOST}:{member.port}" for member in self.mongo])
         for broker in self.kafka:
             broker.start()
 
@@ -150,13 +171,19 @@ def throwaway_stack(
     *,
     brokers: int = 1,
     members: int = 1,
+    shards: int = 0,
     kafka_properties: Mapping[str, object] | None = None,
     mongo_arguments: Sequence[str] = (),
 ) -> Iterator[LocalStack]:
     """A running stack that is killed afterwards, even if this process is. Only a temporary directory is deleted."""
     place = directory or Path(tempfile.mkdtemp(prefix="headrace-stack-"))
     stack = LocalStack(
-        place, brokers=brokers, members=members, kafka_properties=kafka_properties, mongo_arguments=mongo_arguments
+        place,
+        brokers=brokers,
+        members=members,
+        shards=shards,
+        kafka_properties=kafka_properties,
+        mongo_arguments=mongo_arguments,
     )
     # The shell's `read` returns when our end of the pipe closes, however we die.
     arguments = [sys.executable, "-m", __name__, str(stack.directory), "keep" if directory else "delete"]

@@ -21,6 +21,7 @@ from pymongo.errors import DocumentTooLarge, OperationFailure, PyMongoError
 
 from headrace.model.errors import ConfigError, HeadraceError, Unavailable
 from headrace.model.settings import Settings
+from headrace.store import routing
 from headrace.store.clock import ServerClock
 from headrace.store.connection import (
     DUPLICATE_KEY,
@@ -33,12 +34,14 @@ from headrace.store.connection import (
     open_client,
 )
 from headrace.store.database import Document, Filter, Index, Inserted, Sort, Update, WriteRefused
+from headrace.store.schema import grouped
 
 _DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
 # The server takes 100,000 writes a command, but the answer must have room for an error about each.
 _MAX_WRITES = 20_000
 _UNENCODABLE = (InvalidDocument, OverflowError, UnicodeEncodeError)
 _WATCH_WAIT_MS = 5000
+_LAYOUT_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,9 @@ class MongoDatabase:
         self._clock = ServerClock()
         self._written_at = Timestamp(0, 0)
         self._read_concern: Document = {"level": "majority"}
+        self._mongos: bool | None = None
+        self._keyed: set[str] = set()
+        self._unkeyed_until: dict[str, float] = {}
 
     def now_ms(self) -> int:
         return self._clock.now_ms()
@@ -105,11 +111,15 @@ class MongoDatabase:
                 ) from None
 
     async def insert(self, collection: str, documents: Sequence[Document], *, ordered: bool = False) -> Inserted:
+        if collection in routing.BY_RUN and await self._through_mongos():
+            documents = [routing.with_run(document) for document in documents]
+            if ordered:
+                return await self._insert_by_run(collection, documents)
         if ordered:
             return await self._insert_in_order(collection, documents)
         outcome = Inserted()
         _, errors = await self._write("insert", collection, "documents", documents, ordered=False)
-        for error in errors:
+        for error in sorted(errors, key=lambda error: error["index"]):
             _note(outcome, error["index"], error)
         return outcome
 
@@ -121,6 +131,8 @@ class MongoDatabase:
             if hint := index or _id_index(where):
                 statement["hint"] = hint
             statements.append(statement)
+        if not any(update.upsert for update in updates) and await self._may_be_sharded(collection):
+            return await self._write_in_waves("update", collection, statements)
         total, collided = 0, None
         while statements:
             count, errors = await self._write("update", collection, "updates", statements, ordered=True)
@@ -138,6 +150,8 @@ class MongoDatabase:
 
     async def delete(self, collection: str, filters: Sequence[Filter]) -> int:
         statements = [{"q": where, "limit": 0} | _hint(where, None) for where in filters]
+        if await self._may_be_sharded(collection):
+            return await self._write_in_waves("delete", collection, statements)
         count, errors = await self._write("delete", collection, "deletes", statements, ordered=True)
         if errors:
             raise WriteRefused(f"MongoDB refused a delete from `{collection}`: {name_error(errors[0])}")
@@ -155,6 +169,8 @@ class MongoDatabase:
     ) -> list[Document]:
         # Without a batch size the first answer stops at 101 documents.
         command = {"find": collection, "filter": where, "batchSize": 1_000_000} | _hint(where, index)
+        if await self._keyed_by_run(collection):
+            command["filter"] = routing.aimed(where)
         if fields is not None:
             command["projection"] = dict.fromkeys(("_id", *fields), 1)
         if sort:
@@ -176,6 +192,9 @@ class MongoDatabase:
 
     @asynccontextmanager
     async def watch(self, marks: Mapping[str, str]) -> AsyncIterator[AsyncIterator[tuple[str, str]]]:
+        if any([await self._may_be_sharded(collection) for collection in marks]):
+            # mongos holds each change back until every shard has passed it, which an idle one does every 10 s.
+            raise Unavailable("A change stream through mongos is slower than polling")
         marked = [
             {"ns.coll": collection, "operationType": operation, f"{image}.{name}": {"$exists": True}}
             for collection, name in marks.items()
@@ -200,7 +219,56 @@ class MongoDatabase:
         hello = await self._database.command("hello")
         answered = time.monotonic()
         self._clock.correct(round(hello["localTime"].replace(tzinfo=UTC).timestamp() * 1000), asked, answered)
+        self._mongos = _topology(hello) == "sharded"
         return hello, answered - asked
+
+    async def _through_mongos(self) -> bool:
+        if self._mongos is None:
+            await self.sync_clock()
+        return bool(self._mongos)
+
+    async def _may_be_sharded(self, collection: str) -> bool:
+        return collection in routing.SHARD_KEYS and await self._through_mongos()
+
+    async def _keyed_by_run(self, collection: str) -> bool:
+        """Whether every document names its run. The shard key's index is made only once they all do."""
+        if collection in self._keyed:
+            return True
+        if collection not in routing.BY_RUN or not await self._through_mongos():
+            return False
+        if time.monotonic() >= self._unkeyed_until.get(collection, 0):
+            if routing.index_name(collection) in await self._patiently(lambda: self._index_names(collection)):
+                self._keyed.add(collection)
+            self._unkeyed_until[collection] = time.monotonic() + _LAYOUT_SECONDS
+        return collection in self._keyed
+
+    async def _index_names(self, collection: str) -> list[str]:
+        return list(await self._database[collection].index_information())
+
+    async def _write_in_waves(self, verb: str, collection: str, statements: Sequence[Document]) -> int:
+        total = 0
+        for wave in routing.waves(statements, await self._keyed_by_run(collection)):
+            count, errors = await self._write(verb, collection, f"{verb}s", wave, ordered=False)
+            if errors:
+                raise WriteRefused(f"MongoDB refused to {verb} in `{collection}`: {name_error(errors[0])}")
+            total += count
+        return total
+
+    async def _insert_by_run(self, collection: str, documents: Sequence[Document]) -> Inserted:
+        """Keeps each run's order only, since an order across shards costs a majority write per document."""
+        runs = grouped((document[routing.RUN], position) for position, document in enumerate(documents)).values()
+        alone = [positions[0] for positions in runs if len(positions) == 1]
+        several = [positions for positions in runs if len(positions) > 1]
+        parts = await asyncio.gather(
+            self.insert(collection, [documents[position] for position in alone]),
+            *(self._insert_in_order(collection, [documents[position] for position in each]) for each in several),
+        )
+        outcome = Inserted()
+        for positions, part in zip([alone, *several], parts, strict=True):
+            outcome.duplicates += [positions[index] for index in part.duplicates]
+            outcome.refused |= {positions[index]: why for index, why in part.refused.items()}
+        outcome.duplicates.sort()
+        return outcome
 
     async def _insert_in_order(self, collection: str, documents: Sequence[Document]) -> Inserted:
         outcome = Inserted()

@@ -1,0 +1,1 @@
+"""`python -m tests.sharded [pytest arguments]` runs the integration suite through mongos, on two shards."""
