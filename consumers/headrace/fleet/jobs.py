@@ -33,7 +33,7 @@ class Owner(Protocol):
     def job_ended(self, job: "Job", value: object, error: StepError | None) -> None:
         """The attempt has its outcome. After a timeout, its code may still be running."""
 
-    def job_gone(self, job: "Job", started: bool) -> None:
+    def job_gone(self, job: "Job") -> None:
         """Its code has returned, or was never started."""
 
 
@@ -199,7 +199,7 @@ class Job:
         self._value = self._error = self._task = None
         # A timer that a thread asked for may start after this, and must do nothing.
         self.cancelled = self.cancelled or self.call.step.timeout_seconds is not None
-        run.job_gone(self, bool(self.started))
+        run.job_gone(self)
 
     def _failed(self, error: BaseException) -> StepError:
         name = type(error).__name__

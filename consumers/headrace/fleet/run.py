@@ -7,12 +7,12 @@ from typing import Protocol
 from headrace.engine.capacity import Place
 from headrace.engine.execution import Execution, StepError
 from headrace.engine.parting import parting
-from headrace.engine.turn import StepCall
 from headrace.fleet.base import Base
 from headrace.fleet.jobs import Job
 from headrace.fleet.lane import Lane
 from headrace.fleet.outbox import Outbox
 from headrace.fleet.postman import Postman
+from headrace.fleet.run_steps import RunSteps
 from headrace.model.journal import Effect, Entry, LeaveLock, Page, Phase
 from headrace.model.runs import Head, Release
 from headrace.store.inbox import Unread
@@ -34,7 +34,7 @@ class Keeper(Protocol):
     outbox: Outbox
     postman: Postman
 
-    def append(self, run: "ActiveRun", page: Draft) -> None: ...
+    def append(self, run: "ActiveRun") -> None: ...
     def read_mail(self, run: "ActiveRun") -> None: ...
     def release(self, run: "ActiveRun", release: Release) -> None: ...
 
@@ -56,14 +56,10 @@ class ActiveRun:
         self._forced = False
         self._writing = False
         self._unwritten: list[Entry] = []
-        # Steps that may start once the page in flight is stored.
-        self._ready: list[StepCall] = []
-        self._announced: StepCall | None = None
-        self._jobs: dict[StepCall, Job] = {}
+        self._steps = RunSteps(execution)
         self._effects: list[Entry] = []
         self._outbox_seq = head.outbox
         self._outbox_busy = False
-        self._jobs_gone: asyncio.Event | None = None
         # The mail count that was known before the inbox was last read, and the highest seen since.
         self._mail_read = self.mail_known = head.mail
         self._reading_mail = False
@@ -87,7 +83,7 @@ class ActiveRun:
         self._generation = execution.books.generation
         self.advance()
         if not pages or self.head.workflow not in self.lane.weights.openings:
-            steps = [call.step.name for call in (*self._jobs, *self._ready) if not call.step.is_async]
+            steps = [each.step.name for each in (*self._steps.jobs, *self._steps.ready) if not each.step.is_async]
             self.lane.weights.openings[self.base.workflow_label(self.head.workflow)] = steps[:10]
 
     def advance(self) -> None:
@@ -98,26 +94,36 @@ class ActiveRun:
         if not self._writing and not self._stopping:
             execution.tick(self.base.now())
         if execution.abandoned:
-            self._cancel_jobs(execution.abandoned)
+            self._steps.cancel(execution.abandoned)
             execution.abandoned.clear()
         if self._writing:
             return
-        self._ready += execution.take_steps()
-        if self.base.quarantined:
-            self._announce()
-        if execution.pending:
-            self._unwritten += execution.take_entries()
+        self._gather()
         if self._unwritten:
             self._writing = True
-            page = draft(self.head.key, self.seq, self.head.epoch, self._unwritten)
-            self._keeper.append(self, page)
+            self._keeper.append(self)
             if self._effects:
                 self._carry_out()
-            return
-        self._act()
-        self._rest()
+        else:
+            self._act()
+            self._rest()
 
     # The journal
+
+    def _gather(self) -> None:
+        """Steps are taken together with the entries that must be stored before they start."""
+        execution = self.execution
+        self._steps.ready += execution.take_steps()
+        if self.base.quarantined and not self._stopping:
+            self._steps.announce(self.base.now())
+        if execution.pending:
+            self._unwritten += execution.take_entries()
+
+    def next_page(self) -> Draft:
+        """Asked for at the last moment, so that it holds whatever has happened since the run queued for a commit."""
+        if self.execution.pending:
+            self._gather()
+        return draft(self.head.key, self.seq, self.head.epoch, self._unwritten)
 
     def appended(self, page: Draft) -> None:
         if self.gone:
@@ -129,7 +135,7 @@ class ActiveRun:
         if not self._unwritten:
             if self._outcomes >= _SLICE // 10 or self.saved_seq != self.head.base:
                 self._stopping = self._stopping or self._should_yield()
-            if self._ready:
+            if self._steps.ready:
                 self._act()
         self.advance()
 
@@ -137,7 +143,7 @@ class ActiveRun:
         """The entries are forgotten, and with them whatever depended on them."""
         self._writing = False
         self._unwritten.clear()
-        self._ready.clear()
+        self._steps.ready.clear()
         self.execution.park(f"a change to MongoDB, which refused its journal: {reason}")
         self.advance()
 
@@ -157,29 +163,9 @@ class ActiveRun:
 
     # Steps
 
-    def _announce(self) -> None:
-        """In quarantine one step runs at a time, and the journal says which."""
-        if self._announced is not None and self._announced.done:
-            self._announced = None
-        if self._announced is None and not self._jobs and not self._stopping:
-            self._announced = next((call for call in self._ready if not call.done), None)
-            if self._announced is not None:
-                self.execution.note_start(self._announced, self.base.now())
-
     def _act(self) -> None:
-        if self._ready:
-            startable = not self._stopping and self.base.lease.allows(self.head.owner)
-            ready, self._ready = self._ready, []
-            for call in ready:
-                if call.done or call.turn.closed:
-                    continue
-                # A retry waits for the attempt that timed out to return.
-                if not startable or call in self._jobs or (self.base.quarantined and call is not self._announced):
-                    self._ready.append(call)
-                    continue
-                self._announced = None
-                job = self._jobs[call] = Job(self, call)
-                job.start()
+        if self._steps.ready:
+            self._steps.start(self, not self._stopping and self.base.lease.allows(self.head.owner))
         self.place.begun()
 
     def job_ended(self, job: Job, value: object, error: StepError | None) -> None:
@@ -193,21 +179,9 @@ class ActiveRun:
         if job.cancelled:
             self.advance()
 
-    def job_gone(self, job: Job, started: bool) -> None:
-        del self._jobs[job.call]
-        if not started:
-            self.execution.put_back([job.call])
-        if self._jobs_gone is not None:
-            self._jobs_gone.set()
+    def job_gone(self, job: Job) -> None:
+        self._steps.gone(job)
         self.advance()
-
-    def _cancel_jobs(self, calls: Sequence[StepCall]) -> None:
-        for call in calls:
-            if (job := self._jobs.get(call)) is not None:
-                if job.withdraw():
-                    del self._jobs[call]
-                else:
-                    job.cancel()
 
     # Effects and mail
 
@@ -222,9 +196,7 @@ class ActiveRun:
             guarded = self.head.ancestor_locks and self.execution.books.ended
             if guarded or any(isinstance(effect, LeaveLock) for effect in effects):
                 # A lock guards the work, so it outlasts a thread that has not yet given up.
-                while any(job.cancelled for job in self._jobs.values()):
-                    self._jobs_gone = asyncio.Event()
-                    await self._jobs_gone.wait()
+                await self._steps.cancelled_ones_gone()
             await self._keeper.outbox.carry_out(self.head, effects)
             self._outbox_seq = seq
         self._outbox_busy = False
@@ -274,8 +246,8 @@ class ActiveRun:
                 self._read_mail()
         wake = None if ended else execution.wake_at()
         now = self.base.now()
-        pressing = bool(self._ready) or execution.has_work or (wake is not None and wake - now <= _LINGER_MS)
-        busy = self._outbox_busy or self._reading_mail or (bool(self._jobs) and not ended)
+        pressing = bool(self._steps.ready) or execution.has_work or (wake is not None and wake - now <= _LINGER_MS)
+        busy = self._outbox_busy or self._reading_mail or (bool(self._steps.jobs) and not ended)
         if self._forced or (not busy and (self._stopping or not pressing)):
             self._release(busy or pressing or (self._more_mail and not execution.unread), now)
         elif not self._stopping and (at := now if execution.has_work else wake) is not None:
@@ -308,8 +280,8 @@ class ActiveRun:
         )
         if saved or self._outbox_seq != head.outbox:
             release = release._replace(base=self.saved_seq if saved else None, outbox=self._outbox_seq)
-        self.execution.put_back(self._ready)
-        self._ready = []
+        self.execution.put_back(self._steps.ready)
+        self._steps.ready = []
         self._keeper.release(self, release)
 
     def kept(self, mail: int) -> None:
@@ -324,22 +296,19 @@ class ActiveRun:
     def stop(self) -> None:
         """Start nothing new, and let go once the steps in flight are recorded."""
         self._stopping = True
-        for job in [job for job in self._jobs.values() if job.withdraw()]:
-            del self._jobs[job.call]
-            self.execution.put_back([job.call])
+        self._steps.withdraw_queued()
         self.advance()
 
     def hand_back(self) -> None:
         """Let go now, whatever is in flight."""
         self._stopping = self._forced = True
-        for job in self._jobs.values():
-            job.cancel()
+        self._steps.cancel(list(self._steps.jobs))
         self.advance()
 
     def forget(self) -> None:
         self.gone = True
         if self._timer is not None:
             self._timer.cancel()
-        if self._jobs:
-            self._cancel_jobs(list(self._jobs))
+        if self._steps.jobs:
+            self._steps.cancel(list(self._steps.jobs))
         self.lane.free(self.place)

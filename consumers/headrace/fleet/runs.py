@@ -26,6 +26,7 @@ from headrace.store.journal import Draft
 
 log = structlog.get_logger()
 
+_COMMIT_BYTES = 8_000_000
 # A run with a long journal stays in memory for a while after its release, so that fan-out is not quadratic.
 _WARM_FROM_OUTCOMES = 90
 _WARM_RUNS = 64
@@ -56,7 +57,7 @@ class Runs:
         # A moving average of the journal's commit time.
         self.commit_seconds = 0.0
         self._warm: dict[str, Warm] = {}
-        self._pages: Batcher[tuple[ActiveRun, Draft]] = Batcher(base.tasks, self._commit, width=2)
+        self._pages: Batcher[ActiveRun] = Batcher(base.tasks, self._commit, width=2)
         self._readers: Batcher[ActiveRun] = Batcher(base.tasks, self._read_inboxes)
         self._releases: Batcher[tuple[ActiveRun, Release]] = Batcher(base.tasks, self._release, width=2)
         postman.notice = self.notice_mail
@@ -117,8 +118,8 @@ class Runs:
             self.base.metrics.fenced.inc()
             self.drop(run)
 
-    def append(self, run: ActiveRun, page: Draft) -> None:
-        self._pages.add((run, page), page.bytes)
+    def append(self, run: ActiveRun) -> None:
+        self._pages.add(run)
 
     def read_mail(self, run: ActiveRun) -> None:
         self._readers.add(run)
@@ -126,7 +127,19 @@ class Runs:
     def release(self, run: ActiveRun, release: Release) -> None:
         self._releases.add((run, release))
 
-    async def _commit(self, pages: list[tuple[ActiveRun, Draft]]) -> None:
+    async def _commit(self, runs: list[ActiveRun]) -> None:
+        pages: list[tuple[ActiveRun, Draft]] = []
+        size_bytes = 0
+        for run in runs:
+            if size_bytes > _COMMIT_BYTES:
+                self._pages.add(run)
+            elif not run.gone:
+                pages.append((run, page := run.next_page()))
+                size_bytes += page.bytes
+        if pages:
+            await self._write(pages)
+
+    async def _write(self, pages: list[tuple[ActiveRun, Draft]]) -> None:
         began = self.base.monotonic()
         outcome = await self._store.journal.append([page for _, page in pages])
         seconds = self.base.monotonic() - began
