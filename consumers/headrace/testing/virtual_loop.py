@@ -22,7 +22,7 @@ def clock_ms(loop: asyncio.AbstractEventLoop | None = None) -> int:
     return START_MS + round((loop or asyncio.get_running_loop()).time() * 1000)
 
 
-class _JumpingSelector(selectors.DefaultSelector):
+class JumpingSelector(selectors.DefaultSelector):
     now = 0.0
     holds = 0
 
@@ -41,8 +41,8 @@ class _JumpingSelector(selectors.DefaultSelector):
 class VirtualLoop(asyncio.SelectorEventLoop):
     """The same program takes the same course every time, as long as it uses no threads or sockets."""
 
-    def __init__(self) -> None:
-        self._jumping = _JumpingSelector()
+    def __init__(self, selector: JumpingSelector | None = None) -> None:
+        self._jumping = selector or JumpingSelector()
         super().__init__(self._jumping)
         # After some months a float cannot tell nanoseconds apart, and timers would never be due.
         self._clock_resolution = 1e-6

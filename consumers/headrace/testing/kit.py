@@ -1,0 +1,122 @@
+"""What a test holds."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+from msgspec import Raw
+
+from headrace.client.async_client import AsyncClient
+from headrace.client.bridge import Blocking
+from headrace.client.client import Client
+from headrace.client.connection import Connection, new_id
+from headrace.model import payloads, records
+from headrace.model.durations import Duration, to_ms, to_seconds
+from headrace.model.errors import ConfigError
+from headrace.model.letters import Delivery, Letter
+from headrace.model.messages import DEFAULT_WORKSPACE
+from headrace.model.runs import scoped
+from headrace.model.settings import Settings
+from headrace.model.topics import DEAD_LETTER
+from headrace.sdk.app import App, definition_of
+from headrace.sdk.steps import StepDefinition
+from headrace.testing.virtual_loop import clock_ms
+from headrace.testing.world import World
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    code: str
+    message: str
+    run_id: str | None
+    # The bytes of the message that could not be handled.
+    value: bytes | None
+
+
+class _KitClient(Client):
+    def __init__(self, world: World, connection: Connection) -> None:
+        Blocking.__init__(self, world, AsyncClient(connection))
+
+    def close(self) -> None:
+        """It lives as long as its kit, so that code under test may close it."""
+
+
+class Kit:
+    """An app on a real worker, with no services. Time passes only while the test waits, and then at once.
+
+    The clock begins at `start`, or else now. Other keywords are settings; the environment is not read.
+    """
+
+    def __init__(self, app: App, *, start: datetime | None = None, check_replays: bool = True, **settings: Any) -> None:
+        if start is not None and start.tzinfo is None:
+            raise ConfigError("`start` needs a time zone, such as tzinfo=UTC")
+        start = start or datetime.now(UTC).replace(microsecond=0)
+        self._app = app
+        self._world = World(Settings(**settings), round(start.timestamp() * 1000), check_replays)
+        self._connection = Connection(self._world.settings, *self._world.connect())
+        self.client: Client = _KitClient(self._world, self._connection)
+        try:
+            self.deploy(app)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._world.close()
+
+    @property
+    def now(self) -> datetime:
+        return _EPOCH + timedelta(milliseconds=clock_ms(self._world.loop))
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """Oldest first."""
+        letters = []
+        for record in self._world.cluster.records(DEAD_LETTER):
+            headers = {name: value.decode(errors="replace") for name, value in (record.headers or {}).items()}
+            cause = headers[records.ERROR_CODE], headers[records.ERROR_MESSAGE]
+            letters.append(DeadLetter(*cause, headers.get(records.RUN_ID), record.value))
+        return letters
+
+    def skip(self, duration: Duration) -> None:
+        """Let this much time pass. What falls due meanwhile happens, in order."""
+        self._world.call(asyncio.sleep(to_seconds(duration)))
+
+    def replace(self, step: Callable[..., Any] | str, replacement: Callable[..., Any]) -> None:
+        """Execute `replacement`, a `def`, `async def` or mock, wherever a workflow calls `step` from now on."""
+        definition = definition_of(step)
+        name = definition.name if isinstance(definition, StepDefinition) else step
+        known = [each.name for each in self._app._steps]
+        if not isinstance(name, str) or (definition is None and name not in known):
+            raise ConfigError(f"{getattr(step, '__name__', step)} is not a step; the app has: {', '.join(known)}")
+        if not callable(replacement):
+            raise ConfigError(f"the replacement of {name} must be a function, such as lambda *_: value")
+        self._world.stand_ins.replacements[name] = replacement
+
+    def signal(
+        self, run_id: str, name: str, payload: Any = None, *, after: Duration = 0, workspace: str = DEFAULT_WORKSPACE
+    ) -> None:
+        """Have a signal reach a run once `after` has passed, whatever the test is waiting for by then."""
+        if not to_ms(after):
+            self.client.run(run_id, workspace=workspace).signal(name, payload)
+            return
+        key = scoped(payloads.check_name(workspace, "workspace"), payloads.check_name(run_id, "run_id"))
+        data = Raw(payloads.encode(payload, f"the payload of signal {name}"))
+        letter = Letter("signal", new_id(), payloads.check_name(name, "the signal's name"), data)
+        delivery = Delivery(key, letter, clock_ms(self._world.loop) + to_ms(after))
+        self._world.call(self._connection.store.inbox.insert([delivery], self._connection.stamps))
+
+    def deploy(self, app: App) -> None:
+        """Drain the worker and start one with this code. Open runs go on from their journals."""
+        self._world.call(self._world.deploy(app))
+        self._app = app
