@@ -68,7 +68,9 @@ def test_keda_watches_every_group_between_one_replica_and_the_partitions(tmp_pat
         scaled = of_kind(manifests, "ScaledObject")[name]["spec"]
         triggers = [trigger["metadata"] for trigger in scaled["triggers"]]
         assert [(each["topic"], each["consumerGroup"], each["offsetResetPolicy"]) for each in triggers] == [
-            (topic.name, topics.kafka_group(topic.name, ""), "earliest") for topic in topics.TOPICS if topic.role == role
+            (topic.name, topics.kafka_group(topic.name, ""), "earliest")
+            for topic in topics.TOPICS
+            if topic.role == role
         ]
         assert (scaled["minReplicaCount"], scaled["maxReplicaCount"]) == (1, profile_of(manifests, tmp_path).partitions)
         assert "replicas" not in of_kind(manifests, "Deployment")[name]["spec"]
@@ -92,7 +94,11 @@ def kubectl(tmp_path):
     ports = []
     for _ in range(3):
         ports.append(free_port(besides=ports))
-    etcd, peers, server = f"http://127.0.0.1:{ports[0]}", f"http://127.0.0.1:{ports[1]}", f"https://127.0.0.1:{ports[2]}"
+    etcd, peers, server = (
+        f"http://127.0.0.1:{ports[0]}",
+        f"http://127.0.0.1:{ports[1]}",
+        f"https://127.0.0.1:{ports[2]}",
+    )
     token = secrets.token_hex(16)
     (tmp_path / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     (tmp_path / "kubeconfig").touch()
@@ -102,7 +108,8 @@ def kubectl(tmp_path):
         f" --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}",
         "kube-apiserver": f"--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1"
         f" --secure-port={ports[2]} --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv"
-        f" --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --service-account-issuer={server}",
+        " --service-account-key-file=sa.key --service-account-signing-key-file=sa.key"
+        f" --service-account-issuer={server}",
     }
     connection = ["--kubeconfig=kubeconfig", "--cache-dir=cache", f"--server={server}", f"--token={token}"]
     connection.append("--certificate-authority=certs/apiserver.crt")

@@ -22,7 +22,7 @@ def doctor(
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Name what is broken, the time to drain and the bottleneck, each with its remedy. Exits 1 if anything is broken."""
+    """Name what is broken, the time to drain and the bottleneck, each with its remedy. Exits 1 on an error."""
     from headrace.client.doctor.examine import examine
 
     if not 2 <= seconds <= 600:

@@ -10,7 +10,11 @@ from headrace.model.topics import ROUTER
 
 SLOW_COMMIT_SECONDS = 0.1
 THROTTLED = "HELD (throttled)"
+_PACED_COMMIT_SECONDS = 0.5
 _FULL = 0.85
+_HALF = 0.5
+# Younger LAG is only on its way through: offsets are committed a moment after the work is taken.
+_WAITING_SECONDS = 2
 _BUSY_LOOP_SECONDS = 0.025
 # A commit takes several turns of the event loop, so a busy loop makes commits look slow by about this many delays.
 _TURNS_PER_COMMIT = 10
@@ -52,6 +56,9 @@ def queues_of(reading: Reading) -> Counter[str]:
 
 
 def _lane_limit(sample: Sample, lane: str) -> Bottleneck | None:
+    ages = [each.oldest_seconds for each in sample.last.partitions if each.lane == lane and each.lag]
+    if not sample.last.due.get(lane) and all(age is not None and age < _WAITING_SECONDS for age in ages):
+        return None
     name = lane.removeprefix("user:")
     limits = [limit for beats in sample.workers if (limit := _worker_limit(beats, name))]
     if not limits:
@@ -63,7 +70,7 @@ def _lane_limit(sample: Sample, lane: str) -> Bottleneck | None:
         return limit
     return Bottleneck(
         "hot_partition",
-        f"Partition {hot.partition} of {hot.topic} holds {hot.lag:,} messages, most of the topic's LAG. {limit.evidence}",
+        f"Partition {hot.partition} of {hot.topic} holds {hot.lag:,} messages, most of its LAG. {limit.evidence}",
         "key",
         "Spread the messages' keys, or leave `key=` out so that the run id is used. One worker reads a partition, so"
         f" more replicas or partitions will not help this backlog. {_HOT_RELIEF.get(limit.name, '')}".strip(),
@@ -95,8 +102,10 @@ def _worker_limit(beats: Sequence[Heartbeat], lane: str) -> Bottleneck | None:
             " one core, so more threads will not help. An `async def` step that blocks has the same effect.",
             replicas_help=True,
         )
-    # Before MongoDB: while that is the limit, threads wait for work.
-    if (busy := mean(load.busy / load.threads for load in loads)) >= _FULL:
+    # Before MongoDB: while that is the limit, threads wait for work. A lane takes only as many runs as its threads
+    # can start soon, so with long steps they also pause between runs, and still more of them would help.
+    busy = mean(load.busy / load.threads for load in loads)
+    if busy >= _FULL or (busy >= _HALF and commit < _PACED_COMMIT_SECONDS):
         setting, variable = (
             ("router_threads", "ENV_WORKFLOW_ROUTER_CONSUMER_THREADS")
             if lane == ROUTER

@@ -74,7 +74,8 @@ class _Examination:
     async def _connect_kafka(self) -> None:
         self._broker = KafkaBroker(self._settings)
         self._closing.push_async_callback(self._broker.close)
-        self._findings += health.judge_topics(await self._broker.plan_topics())
+        plans = await self._broker.plan_topics()
+        self._findings += health.judge_topics(plans)
         self._findings.append(Finding("ok", "kafka", "Kafka answers."))
         if (factor := self._settings.kafka.replication_factor) is not None and factor < 3:
             message = f"kafka.replication_factor is {factor}, so losing one broker can lose acknowledged starts."
