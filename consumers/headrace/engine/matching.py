@@ -56,17 +56,24 @@ class RowIndex:
 
 
 def _any_changed(paths: Sequence[Sequence[str]], before: Any, after: Any) -> bool:
-    return not all(_same(_at(before, path), _at(after, path)) for path in paths)
+    for path in paths:
+        if len(path) == 1 and after is not None:
+            old, new = before.get(path[0], _ABSENT), after.get(path[0], _ABSENT)
+        else:
+            old, new = _at(before, path), _at(after, path)
+        if old is not new and not _same(old, new):
+            return True
+    return False
 
 
 def _at(value: Any, path: Sequence[str]) -> Any:
     """As in MongoDB, a number picks an array's element, and a name looks into all of them."""
     for depth, name in enumerate(path):
         if type(value) is dict:
-            if name not in value:
-                # A column's name may itself hold dots.
-                return value.get(".".join(path[depth:]), _ABSENT)
-            value = value[name]
+            # A column's name may itself hold dots.
+            if (rest := ".".join(path[depth:])) in value:
+                return value[rest]
+            value = value.get(name, _ABSENT)
         elif type(value) is not list:
             return _ABSENT
         elif name.isdecimal():
