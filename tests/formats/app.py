@@ -1,0 +1,102 @@
+"""The workflows whose runs the fixtures hold. Their calls must never change, because stored journals replay them."""
+
+import os
+
+import headrace
+from tests.support import Ledger, record
+
+WITHOUT_LATE = "FIXTURE_WITHOUT_LATE_WORKFLOW"
+app = headrace.App()
+
+
+@app.step
+async def mark(name: str) -> str:
+    record(name, run=headrace.current_step().run_id)
+    return name
+
+
+@app.step
+async def stuck() -> str:
+    record("stuck", run=headrace.current_step().run_id)
+    await Ledger().wait_at_gate_async("upgraded")
+    return "unstuck"
+
+
+@app.step(retry=headrace.Retry(max_attempts=1))
+async def broken() -> str:
+    if not Ledger().is_open("upgraded"):
+        raise RuntimeError("not until the upgrade")
+    return "mended"
+
+
+@app.workflow
+async def plain(ctx, value):
+    return [value, await ctx.step(mark, "last")]
+
+
+async def _around(ctx, middle):
+    return [await ctx.step(mark, "first"), await middle(), await ctx.step(mark, "last")]
+
+
+@app.workflow
+async def working(ctx):
+    return await _around(ctx, lambda: ctx.step(stuck))
+
+
+@app.workflow
+async def sleeping(ctx):
+    return await _around(ctx, lambda: ctx.sleep(20))
+
+
+@app.workflow
+async def listening(ctx):
+    return await _around(ctx, lambda: ctx.wait_for_signal("go"))
+
+
+@app.workflow
+async def parent(ctx):
+    return await _around(ctx, lambda: ctx.child(listening, run_id="child"))
+
+
+@app.workflow
+async def failing(ctx):
+    return await _around(ctx, lambda: ctx.step(broken))
+
+
+@app.workflow(lock=headrace.Lock("k", on_conflict="queue"))
+async def locked(ctx):
+    return await _around(ctx, lambda: ctx.wait_for_signal("go"))
+
+
+@app.entity
+class Basket(headrace.Entity):
+    items: list[str] = []  # noqa: RUF012
+
+    @headrace.update
+    async def add(self, ctx, item: str) -> int:
+        self.items.append(item)
+        return len(self.items)
+
+    @headrace.signal
+    async def add_slowly(self, ctx, item: str):
+        self.items += [await ctx.step(stuck), item]
+
+    @headrace.signal
+    async def put(self, ctx, item: str):
+        self.items.append(item)
+
+    @headrace.signal
+    async def close(self, ctx):
+        ctx.finish(self.items)
+
+
+@app.workflow(slow=True)
+async def slow(ctx):
+    return await ctx.step(mark, "last")
+
+
+if not os.environ.get(WITHOUT_LATE):
+
+    @app.workflow
+    async def late(ctx):
+        return await ctx.step(mark, "last")

@@ -1,0 +1,64 @@
+"""A fleet's stored documents and unread messages, as one file."""
+
+import asyncio
+from pathlib import Path
+
+from bson import json_util
+from pymongo import MongoClient
+
+from headrace.broker.kafka import KafkaBroker
+from headrace.model.records import Outgoing, Position
+from headrace.model.topics import LANES
+from headrace.store.schema import WORKERS
+
+APP = "tests.formats.app:app"
+WORKSPACE = "acme"
+DIRECTORY = Path(__file__).parent
+
+
+def save(settings, path):
+    """Heartbeats are left out: they describe the machine, and a run's owner is dead with or without one."""
+    with MongoClient(settings.mongo.uri) as mongo:
+        database = mongo[settings.mongo.database]
+        names = sorted(set(database.list_collection_names()) - {WORKERS})
+        lines = [{"collection": name, "document": each} for name in names for each in database[name].find().sort("_id")]
+    lines += asyncio.run(_unread(settings))
+    path.write_text("".join(json_util.dumps(line) + "\n" for line in lines))
+
+
+def read(path):
+    return [json_util.loads(line) for line in path.read_text().splitlines()]
+
+
+def restore(settings, lines):
+    with MongoClient(settings.mongo.uri) as mongo:
+        for line in lines:
+            if "collection" in line:
+                mongo[settings.mongo.database][line["collection"]].insert_one(line["document"])
+    asyncio.run(_send(settings, [line for line in lines if "lane" in line]))
+
+
+async def _unread(settings):
+    broker, lines = KafkaBroker(settings), []
+    for lane in LANES:
+        unread = await broker.unread(lane)
+        async for record in broker.records(lane):
+            if record.offset in unread[record.partition]:
+                headers = {name: value.decode() for name, value in (record.headers or {}).items()}
+                lines.append(
+                    {"lane": lane, "key": record.key.decode(), "value": record.value.decode(), "headers": headers}
+                )
+    await broker.close()
+    return lines
+
+
+async def _send(settings, lines):
+    broker = KafkaBroker(settings)
+    await broker.ensure_topics()
+    for line in lines:
+        headers = {name: value.encode() for name, value in line["headers"].items()}
+        (sent,) = await broker.send(
+            [Outgoing(line["lane"], line["key"].encode(), line["value"].encode(), headers or None)]
+        )
+        assert isinstance(sent, Position), sent
+    await broker.close()

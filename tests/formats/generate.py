@@ -1,0 +1,74 @@
+"""Write the fixture of the present format: `python -m tests.formats.generate`. An existing one is never replaced."""
+
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from headrace.model.runs import STORED_FORMAT
+from headrace.stack.native import throwaway_stack
+from tests.formats import fixture
+from tests.formats.app import WITHOUT_LATE
+from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
+from tests.support import wait_for
+from tests.support.fleet import Fleet
+from tests.support.services import named_services, scratch_settings
+
+
+def leave_runs_of_every_kind(fleet, tenant):
+    worker = fleet.start(fixture.APP, "--role", "consumer", env={WITHOUT_LATE: 1}, **PATIENT)
+    tenant.start("plain", {"total": 12}, run_id="completed").result(60)
+    tenant.start("working", run_id="mid-step")
+    fleet.ledger.wait("stuck", run="mid-step")
+    for run_id in ("awaiting-signal", "to-cancel"):
+        reach(tenant.start("listening", run_id=run_id), "WAITING")
+    reach(tenant.start("parent", run_id="awaiting-child"), "WAITING")
+    reach(tenant.run("child"), "WAITING")
+    holder = tenant.start("locked", run_id="lock-holder")
+    fleet.ledger.wait("first", run=holder.id)
+    reach(holder, "WAITING")
+    reach(tenant.start("locked", run_id="lock-waiter"), "WAITING")
+    reach(tenant.start("late", run_id="parked"), "WAITING")
+    for run_id in ("failed", "due"):
+        failure_of(tenant.start("failing", run_id=run_id))
+    tenant.start("slow", run_id="enqueued")
+    wait_for(lambda: tenant.count(run_id="enqueued", sent={"$exists": True}))
+
+    basket = tenant.start("Basket", run_id="entity")
+    basket.update("add", "saved", id="answered")
+    basket.signal("add_slowly", "in hand")
+    fleet.ledger.wait("stuck", run="entity")
+    basket.signal("put", "unread", id="unread")
+    wait_for(lambda: tenant.database.mail.find_one({"_id": f"{tenant.name}/entity/signal:unread"}))
+
+    reach(tenant.start("sleeping", run_id="sleeping"), "WAITING")
+    tenant.limit(soft="1/h")
+    tenant.start("plain", run_id="last-token").result(60)
+    reach(tenant.start("plain", "was held", run_id="held"), "NOT_STARTED")
+    worker.kill()
+
+    tenant.run("due").retry()
+    tenant.start("plain", "was queued", run_id="queued")
+    tenant.run("awaiting-signal").signal("go", "queued signal")
+    tenant.run("to-cancel").cancel()
+    with suppress(TimeoutError):
+        basket.update("add", "queued update", id="queued", timeout=0)
+
+
+def main():
+    path = fixture.DIRECTORY / f"format-{STORED_FORMAT}.jsonl"
+    if path.exists():
+        sys.exit(f"{path.name} exists. It stands for data that users already have, so it must not change.")
+    with ExitStack() as held:
+        settings = held.enter_context(
+            scratch_settings(named_services() or held.enter_context(throwaway_stack()).addresses)
+        )
+        fleet = held.enter_context(Fleet(settings, Path(held.enter_context(tempfile.TemporaryDirectory()))))
+        tenant = held.enter_context(tenants(fleet))()
+        tenant.name = fixture.WORKSPACE
+        leave_runs_of_every_kind(fleet, tenant)
+        fixture.save(settings, path)
+
+
+if __name__ == "__main__":
+    main()
