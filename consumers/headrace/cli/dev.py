@@ -1,12 +1,16 @@
-"""`headrace dev`: the local stack and one worker, which is restarted when its code changes."""
+"""`headrace dev`: the local stack, the console, and one worker, which is restarted when its code changes."""
 
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
+import time
+import webbrowser
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +18,7 @@ import typer
 import watchfiles
 
 from headrace.cli import common
+from headrace.cli.serve import DEFAULT_PORT
 from headrace.model.errors import ConfigError
 from headrace.model.local_stack import Addresses, read_addresses, stack_directory
 from headrace.model.setting_sources import CONFIG_VARIABLE
@@ -33,9 +38,13 @@ def dev(
     target: Annotated[
         str | None, typer.Argument(metavar="[APP]", help="module:attribute or a file. The demo's app by default.")
     ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help=f"The console's. {DEFAULT_PORT} by default, or any if taken.")
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open the console, when run from a terminal.")] = True,
     config: common.ConfigOption = None,
 ) -> None:
-    """Run a local Kafka, MongoDB and worker, reloading on edits. Ctrl-C stops what this started."""
+    """Run a local Kafka, MongoDB, console and worker, reloading on edits. Ctrl-C stops what this started."""
     if config:
         os.environ[CONFIG_VARIABLE] = str(config)
     settings = common.settings()
@@ -49,6 +58,7 @@ def dev(
             addresses = started.enter_context(LocalStack(stack_directory())).addresses
             variables |= {name: value for name, value in addresses.environment().items() if name in local}
             common.print_note(f"Kafka is at {addresses.bootstrap_servers} and MongoDB at {addresses.mongo_uri}")
+        started.enter_context(_console(port or _console_port(), variables, browser and sys.stderr.isatty()))
         worker = _Worker(target or _DEMO_APP, variables, settings.drain_seconds)
         started.callback(worker.stop)
         for edited in _edits(target):
@@ -56,6 +66,43 @@ def dev(
                 common.print_note(f"Reloading, because {os.path.relpath(edited)} changed")
                 worker.stop()
             worker.keep_up()
+
+
+def _console_port() -> int:
+    with socket.create_server(("127.0.0.1", DEFAULT_PORT if is_free(DEFAULT_PORT) else 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _console(port: int, variables: dict[str, str], browser: bool) -> Iterator[None]:
+    if not is_free(port):
+        raise ConfigError(f"Port {port} is taken: give the console another with --port")
+    command = [sys.executable, "-m", "headrace", "serve", "--port", str(port)]
+    process = subprocess.Popen(command, env={**os.environ, **variables}, start_new_session=True)
+
+    url = f"http://127.0.0.1:{port}/"
+
+    def announce() -> None:
+        while process.poll() is None:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+                common.print_note(f"The console is at {url}")
+                # With no display, the only browsers are text ones, which would take over the terminal.
+                if browser and (sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & {*os.environ}):
+                    webbrowser.open(url)
+                return
+            time.sleep(0.1)
+
+    threading.Thread(target=announce, daemon=True).start()
+    try:
+        yield
+    finally:
+        try:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_DRAIN_SECONDS)
+        finally:
+            process.kill()
+            process.wait()
 
 
 class _Worker:

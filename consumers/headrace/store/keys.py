@@ -1,0 +1,63 @@
+"""API keys. Only a key's hash is stored, and a revoked key's document stays."""
+
+import hashlib
+import secrets
+
+import msgspec
+
+from headrace.model.runs import STORED_FORMAT
+from headrace.store.database import Database, Update, WriteRefused
+from headrace.store.schema import from_document, to_document
+
+KEYS = "keys"
+
+
+class Key(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+    digest: str = msgspec.field(name="_id")
+    v: int
+    # Public: it is also the second part of the secret, so that a leaked key can be found and revoked.
+    id: str
+    name: str
+    # None for an operator's key.
+    workspace: str | None
+    created: int
+    revoked: int | None = None
+
+
+def digest_of(secret: bytes) -> str:
+    """A secret is 256 random bits, so a salt or a slow hash would add nothing."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class Keys:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def create(self, workspace: str | None, name: str = "") -> tuple[Key, str]:
+        """The stored key and its secret, which cannot be had again."""
+        await self._database.sync_clock()
+        id = secrets.token_hex(6)
+        secret = f"hr_{id}_{secrets.token_hex(32)}"
+        digest, now = digest_of(secret.encode()), self._database.now_ms()
+        key = Key(digest=digest, v=STORED_FORMAT, id=id, name=name, workspace=workspace, created=now)
+        if refused := (await self._database.insert(KEYS, [to_document(key)])).refused:
+            raise WriteRefused(f"MongoDB refused the key: {refused[0]}")
+        return key, secret
+
+    async def active(self, digest: str) -> Key | None:
+        found = await self._database.find(KEYS, {"_id": digest, "revoked": None})
+        return from_document(found[0], Key) if found else None
+
+    async def ever_made(self) -> bool:
+        """Revoked keys count, so that revoking the last one does not open the server."""
+        return bool(await self._database.find(KEYS, {}, fields=("id",), sort=[("_id", 1)], limit=1))
+
+    async def all(self) -> list[Key]:
+        keys = [from_document(document, Key) for document in await self._database.find(KEYS, {})]
+        return sorted(keys, key=lambda key: key.created)
+
+    async def revoke(self, id: str) -> bool:
+        """False if there is no such key."""
+        await self._database.sync_clock()
+        change = {"$min": {"revoked": self._database.now_ms()}}
+        return bool(await self._database.update(KEYS, [Update({"id": id}, change)]))

@@ -1,0 +1,98 @@
+// LAG and throughput: of every lane, or of one lane's partitions.
+
+import { get } from "../api.js";
+import { chart } from "../chart.js";
+import { count, duration, plural, sum } from "../format.js";
+import { live } from "../live.js";
+import { badge, card, el, empty, figure, heading, link, notice, table, tile } from "../parts.js";
+
+// Commits come in bursts, so one sample alone would jump about.
+const SAMPLES_AVERAGED = 3;
+
+function rate(series) {
+  const latest = series?.read_per_second.slice(-SAMPLES_AVERAGED).filter((value) => value !== null) ?? [];
+  return latest.length ? latest.reduce((a, b) => a + b) / latest.length : null;
+}
+
+export function overview({ parameters: { lane }, signal }) {
+  const by = lane ? "by partition" : "by lane";
+  const charts = [
+    chart("LAG", `unread messages ${by}`, "lag", signal),
+    chart("Throughput", `messages read a second ${by}`, "read_per_second", signal),
+  ];
+  const summary = el("div.stack");
+
+  async function load() {
+    const [backlog, history] = await Promise.all([get("/lag"), get("/lag/history", { lane })]);
+    if (signal.aborted) return null;
+    for (const each of charts) each.show(history);
+    const rates = new Map(history.series.map((series) => [series.name, rate(series)]));
+    const shown = backlog.lanes.filter((each) => !lane || each.lane === lane);
+    const [warning, figures] = [stalled(shown), tiles(shown, rates, lane ? {} : backlog)];
+    const fresh = el("div", warning, figures);
+    if (fresh.textContent !== summary.textContent) summary.replaceChildren(...fresh.childNodes);
+    return lane ? partitions(shown[0]?.partitions ?? [], rates) : lanes(shown, rates);
+  }
+
+  return [
+    lane
+      ? heading(lane, [link("Overview", "overview"), " / one lane, partition by partition"])
+      : heading("Overview", "Work that has not begun, and how fast the fleet takes it on."),
+    summary,
+    el("div.columns", charts.map((each) => each.node)),
+    live(signal, load),
+  ];
+}
+
+const readers = (lane) => new Set(lane.partitions.map((each) => each.owner).filter(Boolean)).size;
+
+function stalled(lanes) {
+  if (lanes.length && lanes.every((lane) => !lane.partitions.length)) {
+    return notice("busy", "There are no topics yet", "Start a worker, which creates them: headrace worker APP");
+  }
+  const names = lanes.filter((lane) => lane.lag && !readers(lane)).map((lane) => lane.lane);
+  return names.length > 0 && notice("bad", "Messages wait, and no worker reads them", names.join(", "));
+}
+
+function tiles(lanes, rates, { oldest_held_seconds, parked }) {
+  const [lag, held, due] = ["lag", "held", "due"].map((field) => sum(lanes, field));
+  const oldest = Math.max(0, ...lanes.map((lane) => lane.oldest_seconds));
+  const known = [...rates.values()].filter((value) => value !== null);
+  const heldNote = oldest_held_seconds ? `the oldest for ${duration(oldest_held_seconds)}` : "throttled or paused";
+  return el(
+    "dl.tiles",
+    tile("LAG", count(lag), lag ? `the oldest for ${duration(oldest)}` : "nothing is unread"),
+    tile("Throughput", count(known.length ? known.reduce((a, b) => a + b) : null), "messages a second"),
+    tile("Held", count(held), heldNote, held ? "warn" : ""),
+    tile("Due", count(due), "ready, not yet sent"),
+    parked > 0 && tile("Parked", count(parked), "waiting for fixed code", "bad"),
+  );
+}
+
+function lanes(rows, rates) {
+  const workers = (lane) => (readers(lane) ? plural(readers(lane), "worker") : badge(lane.lag ? "bad" : "plain", "None"));
+  const columns = [
+    ["Lane", (lane) => link(lane.lane, "overview", { lane: lane.lane })],
+    ["LAG", (lane) => figure(lane.lag), "number"],
+    ["Held", (lane) => figure(lane.held, "runs", { status: "NOT_STARTED" }), "number"],
+    ["Due", (lane) => figure(lane.due), "number"],
+    ["Read a second", (lane) => figure(rates.get(lane.lane)), "number"],
+    ["Oldest unread", (lane) => figure(lane.oldest_seconds, null, null, duration(lane.oldest_seconds)), "number"],
+    ["Partitions", (lane) => count(lane.partitions.length), "number"],
+    ["Read by", workers],
+  ];
+  return card(null, null, table(columns, rows));
+}
+
+function partitions(rows, rates) {
+  const columns = [
+    ["Partition", (row) => [`Partition ${row.partition} `, row.lost > 0 && badge("bad", `${count(row.lost)} lost`)]],
+    ["LAG", (row) => figure(row.lag), "number"],
+    ["Read a second", (row) => figure(rates.get(String(row.partition))), "number"],
+    ["Oldest unread", (row) => figure(row.oldest_seconds, null, null, duration(row.oldest_seconds)), "number"],
+    ["Committed", (row) => count(row.committed), "number"],
+    ["End", (row) => count(row.end), "number"],
+    ["Read by", (row) => row.owner ?? badge(row.lag ? "bad" : "plain", "None"), "wide"],
+  ];
+  return card(null, null, rows.length ? table(columns, rows) : empty("No partitions", "This lane has no topic."));
+}

@@ -1,0 +1,111 @@
+"""Declaring routes, and the OpenAPI document that follows from them.
+
+Bodies and answers are msgspec types, which pass users' JSON through unparsed; FastAPI checks the parameters.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request
+from fastapi.openapi.utils import get_openapi
+from pydantic import AfterValidator
+
+from headrace.model.errors import BadInput
+from headrace.model.payloads import MAX_NAME_BYTES, NULL, check_name
+from headrace.web.call import Call
+from headrace.web.paths import from_segment
+from headrace.web.problems import PROBLEM_TYPE, Problem
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_SCHEMAS = "x-schemas"
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "Stands in for a missing id, so that the request can be repeated safely.",
+    "schema": {"type": "string", "minLength": 1, "maxLength": MAX_NAME_BYTES},
+}
+
+
+def _validator(check: Callable[[str, str], str]) -> AfterValidator:
+    def validate(text: str | None) -> str | None:
+        try:
+            return None if text is None else check(text, "it")
+        except BadInput as error:
+            raise ValueError(error.message) from None
+
+    return AfterValidator(validate)
+
+
+async def _call(request: Request) -> Call:
+    call: Call = request.scope["headrace.call"]
+    return call
+
+
+Called = Annotated[Call, Depends(_call)]
+Segment = Annotated[str, Path(min_length=1, description="Percent-encoded, slashes too."), _validator(from_segment)]
+Filter = Annotated[str | None, Query(min_length=1, max_length=MAX_NAME_BYTES), _validator(check_name)]
+Cursor = Annotated[str | None, Query(max_length=8192, description="The `cursor` of the page before.")]
+PageSize = Annotated[int, Query(ge=1, le=500)]
+Wait = Annotated[float, Query(ge=0, le=60, description="The most seconds to wait.")]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_BYTES)]
+
+
+class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A misspelt field is refused, since ignoring `runId` would lose the start's idempotency."""
+
+
+def null() -> msgspec.Raw:
+    """A payload's default. It comes from a factory because msgspec cannot write a Raw default into a schema."""
+    return msgspec.Raw(NULL)
+
+
+class Routes:
+    def __init__(self, tag: str) -> None:
+        self.router = APIRouter(tags=[tag])
+
+    def add(
+        self, route: str, answers: dict[int, Any], *, body: type[Body] | None = None, idempotent: bool = False
+    ) -> Callable[[_Handler], _Handler]:
+        """`route` is a method and a path. `answers` gives the type that comes with each status of success."""
+        method, path = route.split()
+        schemas: dict[str, Any] = {}
+
+        def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
+            (schema,), named = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+            schemas.update(named)
+            return {"content": {media_type: {"schema": schema}}}
+
+        responses: dict[int | str, dict[str, Any]] = {status: content(kind) for status, kind in answers.items()}
+        responses["4XX"] = {"description": "Refused; `detail` says why.", **content(Problem, PROBLEM_TYPE)}
+        responses[503] = {"description": "Kafka or MongoDB is not answering.", **content(Problem, PROBLEM_TYPE)}
+        extra: dict[str, Any] = {_SCHEMAS: schemas}
+        if body is not None:
+            required = any(field.required for field in msgspec.structs.fields(body))
+            extra["requestBody"] = {"required": required, **content(body)}
+        if idempotent:
+            extra["parameters"] = [_IDEMPOTENCY_KEY]
+
+        def register(handler: _Handler) -> _Handler:
+            self.router.add_api_route(
+                path,
+                handler,
+                methods=[method],
+                status_code=min(answers),
+                responses=responses,
+                operation_id=handler.__name__,
+                openapi_extra=extra,
+            )
+            return handler
+
+        return register
+
+
+def document(app: FastAPI) -> dict[str, Any]:
+    found = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
+    components = found.setdefault("components", {})
+    for path in found["paths"].values():
+        for operation in path.values():
+            components.setdefault("schemas", {}).update(operation.pop(_SCHEMAS))
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    return found | {"security": [{"key": []}]}

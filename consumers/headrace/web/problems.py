@@ -1,0 +1,71 @@
+"""Answers: JSON for successes, and problem details (RFC 9457) for every error."""
+
+import traceback
+from collections.abc import Mapping
+from http import HTTPStatus
+
+import msgspec
+import structlog
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from headrace.model.errors import BadInput, Code, ConfigError, Refused, Rejected, RunFailed, Unavailable
+
+PROBLEM_TYPE = "application/problem+json"
+
+_log = structlog.get_logger(__name__)
+_encode = msgspec.json.Encoder().encode
+
+
+class Problem(msgspec.Struct):
+    """Why a request failed. `code` is stable; `detail` is for people."""
+
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> None:
+        self.status, self.code, self.detail, self.headers = status, code, detail, headers
+
+
+def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(value), status, headers, "application/json")
+
+
+def explain(error: Exception) -> Response:
+    refusal = _refusal(error)
+    detail = refusal.detail.encode(errors="replace").decode()
+    problem = Problem(HTTPStatus(refusal.status).phrase, refusal.status, refusal.code, detail)
+    return Response(_encode(problem), refusal.status, refusal.headers, PROBLEM_TYPE)
+
+
+def _refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case BadInput():
+            return Refusal(400 if error.code == Code.INVALID_JSON else 422, error.code, error.message)
+        case RequestValidationError():
+            return Refusal(422, "INVALID_PARAMETER", "; ".join(map(_parameter, error.errors())))
+        case Rejected() | RunFailed():
+            return Refusal(409, error.code, error.message)
+        case Refused():
+            return Refusal(409, "REFUSED", str(error))
+        case Unavailable() | ConfigError():
+            return Refusal(503, "UNAVAILABLE", str(error), {"retry-after": "2"})
+        case HTTPException():
+            return Refusal(error.status_code, HTTPStatus(error.status_code).name, error.detail, error.headers)
+    # An exception's text may quote a payload, so only its type and place are logged.
+    _log.error("serve.failed", type=type(error).__name__, place="".join(traceback.format_tb(error.__traceback__, -3)))
+    return Refusal(500, "INTERNAL_ERROR", "The server failed; its log has the place")
+
+
+def _parameter(error: Mapping[str, object]) -> str:
+    location = error["loc"]
+    assert isinstance(location, tuple)
+    cause = str(error["msg"]).removeprefix("Value error, ")
+    return f"`{location[1]}` in the {location[0]}: {cause}"

@@ -1,0 +1,142 @@
+"""Limits, workflows' switches and locks. A workspace may read its limits and switches; operators change them."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import Query, Response
+from msgspec import Meta
+
+from headrace.client.operations.limits import WorkspaceLimits
+from headrace.client.operations.locks import DEFAULT_TTL_SECONDS, LockHolder, LockInfo
+from headrace.client.operations.results import BulkResult, Page
+from headrace.client.operations.workflows import Switches, WorkflowSummary
+from headrace.web.contract import Body, Called, Cursor, Name, PageSize, Routes, Segment
+from headrace.web.problems import Refusal, answer
+
+routes = Routes("controls")
+
+_LOCK = "/workspaces/{workspace}/locks/{key}"
+_Rate = Annotated[str, Meta(max_length=40, examples=["100/min", "unlimited"])]
+_Seconds = Annotated[float, Meta(gt=0)]
+
+
+class SetLimits(Body):
+    """A limit that is not given stays as it is."""
+
+    soft: _Rate | None = None
+    hard: _Rate | None = None
+
+
+class Switch(Body):
+    """With no workspace, it holds in all of them."""
+
+    workspace: Name | None = None
+
+
+class Pause(Switch):
+    """With no `seconds`, it lasts until the workflow is resumed. With no workspace, it holds in all of them."""
+
+    seconds: _Seconds | None = None
+
+
+class SetLock(Body):
+    """The `token` that taking a lock gave renews it. A `ttl` of null never lapses."""
+
+    value: Name = "started"
+    ttl: _Seconds | None = DEFAULT_TTL_SECONDS
+    token: int | None = None
+
+
+class Unlocked(msgspec.Struct):
+    """False if there was no such hold."""
+
+    freed: bool
+
+
+@routes.add("GET /limits", {200: Page[WorkspaceLimits]})
+async def list_limits(call: Called, limit: PageSize = 50, cursor: Cursor = None) -> Response:
+    """Every workspace, with its tokens and held runs."""
+    return answer(await call.operations.limits.list(limit=limit, cursor=cursor))
+
+
+@routes.add("GET /workspaces/{workspace}/limits", {200: WorkspaceLimits})
+async def show_limits(call: Called, workspace: Segment) -> Response:
+    return answer(await call.operations.limits.show(workspace))
+
+
+@routes.add("PATCH /limits/{workspace}", {200: WorkspaceLimits}, body=SetLimits)
+async def set_limits(call: Called, workspace: Segment) -> Response:
+    body = call.read(SetLimits)
+    return answer(await call.operations.limits.set(workspace, soft=body.soft, hard=body.hard))
+
+
+@routes.add("DELETE /limits/{workspace}", {200: WorkspaceLimits})
+async def reset_limits(call: Called, workspace: Segment) -> Response:
+    """Back to the fleet's limits."""
+    return answer(await call.operations.limits.reset(workspace))
+
+
+@routes.add("GET /workflows", {200: Page[WorkflowSummary]})
+async def list_all_workflows(call: Called) -> Response:
+    """With their queues, summed over all workspaces."""
+    return answer(Page(await call.operations.workflows.list()))
+
+
+@routes.add("GET /workspaces/{workspace}/workflows", {200: Page[WorkflowSummary]})
+async def list_workflows(call: Called, workspace: Segment) -> Response:
+    return answer(Page(await call.operations.workflows.list(workspace=workspace)))
+
+
+@routes.add("POST /workflows/{workflow}/pause", {200: Switches}, body=Pause)
+async def pause_workflow(call: Called, workflow: Segment) -> Response:
+    """New runs are held. Those that have begun go on."""
+    body = call.read(Pause)
+    return answer(await call.operations.workflows.pause(workflow, workspace=body.workspace, duration=body.seconds))
+
+
+@routes.add("POST /workflows/{workflow}/purge", {200: BulkResult}, body=Switch)
+async def purge_workflow(call: Called, workflow: Segment) -> Response:
+    """Cancel the runs that are held now."""
+    return answer(await call.operations.workflows.purge(workflow, workspace=call.read(Switch).workspace))
+
+
+@routes.add("POST /workflows/{workflow}/{switch}", {200: Switches}, body=Switch)
+async def switch_workflow(call: Called, workflow: Segment, switch: Literal["resume", "disable", "enable"]) -> Response:
+    """A disabled workflow's new runs are recorded as cancelled."""
+    workflows = call.operations.workflows
+    change = {"resume": workflows.resume, "disable": workflows.disable, "enable": workflows.enable}[switch]
+    return answer(await change(workflow, workspace=call.read(Switch).workspace))
+
+
+@routes.add("GET /locks", {200: Page[LockInfo]})
+async def list_all_locks(call: Called, limit: PageSize = 50, cursor: Cursor = None) -> Response:
+    """Those that are held or waited for, in every workspace."""
+    return answer(await call.operations.locks.page(limit=limit, cursor=cursor))
+
+
+@routes.add("GET /workspaces/{workspace}/locks", {200: Page[LockInfo]})
+async def list_locks(call: Called, workspace: Segment, limit: PageSize = 50, cursor: Cursor = None) -> Response:
+    return answer(await call.operations.locks.page(workspace=workspace, limit=limit, cursor=cursor))
+
+
+@routes.add(f"GET {_LOCK}", {200: LockInfo})
+async def show_lock(call: Called, workspace: Segment, key: Segment) -> Response:
+    """404 if it is free."""
+    if (lock := await call.operations.locks.get(key, workspace=workspace)) is None:
+        raise Refusal(404, "LOCK_FREE", f"Nothing holds or waits for the lock {key}")
+    return answer(lock)
+
+
+@routes.add(f"PUT {_LOCK}", {200: LockHolder}, body=SetLock)
+async def set_lock(call: Called, workspace: Segment, key: Segment) -> Response:
+    """Hold a lock from outside a workflow. 409 if it is taken."""
+    body = call.read(SetLock)
+    return answer(await call.operations.locks.set(key, body.value, ttl=body.ttl, token=body.token, workspace=workspace))
+
+
+@routes.add(f"DELETE {_LOCK}", {200: Unlocked})
+async def unset_lock(
+    call: Called, workspace: Segment, key: Segment, token: Annotated[int | None, Query(ge=1)] = None
+) -> Response:
+    """Free a lock that was set from outside. 409 if a run holds it."""
+    return answer(Unlocked(await call.operations.locks.unset(key, token=token, workspace=workspace)))

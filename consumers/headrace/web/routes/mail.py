@@ -1,0 +1,110 @@
+"""Signals, updates, queries and cancels."""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+from fastapi import Response
+from msgspec import Raw, field
+
+from headrace.client.connection import new_id
+from headrace.model.errors import RunFailed
+from headrace.model.messages import Cancel, Query, Signal, Update
+from headrace.model.runs import scoped
+from headrace.model.topics import CONTROL
+from headrace.store.inbox import mail_id
+from headrace.web.call import Call, checked
+from headrace.web.contract import Body, Called, Name, Routes, Segment, Wait, null
+from headrace.web.problems import answer
+from headrace.web.routes.runs import RUN, stored_head
+
+routes = Routes("mail")
+
+# A start and a query travel on different topics, so a run that was just started may not be stored yet.
+_ARRIVAL_SECONDS = 5
+
+
+class Mail(Body):
+    """Delivered once per `id`."""
+
+    name: Name
+    payload: Raw = field(default_factory=null)
+    id: Name | None = None
+
+
+class CancelRun(Body):
+    """`force` skips the run's clean-up."""
+
+    force: bool = False
+
+
+class Accepted(msgspec.Struct):
+    """Kafka has the message."""
+
+    id: str
+
+
+class Answered(Accepted):
+    """What the handler returned."""
+
+    result: Raw
+
+
+@routes.add(f"POST {RUN}/signal", {202: Accepted}, body=Mail, idempotent=True)
+async def signal_run(call: Called, workspace: Segment, run_id: Segment) -> Response:
+    """A signal may precede its run."""
+    message = _message(call, Signal, workspace, run_id)
+    await _send(call, message)
+    return answer(Accepted(str(message.id)), 202)
+
+
+@routes.add(f"POST {RUN}/update", {200: Answered, 202: Accepted}, body=Mail, idempotent=True)
+async def update_run(call: Called, workspace: Segment, run_id: Segment, wait: Wait = 30) -> Response:
+    """409 if the handler refuses or fails. 202 if it has not answered in time: repeat the `id` to get its answer."""
+    return await _ask(call, _message(call, Update, workspace, run_id), wait)
+
+
+@routes.add(f"POST {RUN}/query", {200: Answered, 202: Accepted}, body=Mail)
+async def query_run(call: Called, workspace: Segment, run_id: Segment, wait: Wait = 30) -> Response:
+    """Ask about an entity's saved state. 202 if no worker has answered in time."""
+    message = _message(call, Query, workspace, run_id)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(wait, _ARRIVAL_SECONDS)):
+            while await call.connection.store.heads.get(scoped(workspace, run_id)) is None:
+                await asyncio.sleep(0.05)
+    await stored_head(call, workspace, run_id)
+    return await _ask(call, message, wait)
+
+
+@routes.add(f"POST {RUN}/cancel", {202: Accepted}, body=CancelRun, idempotent=True)
+async def cancel_run(call: Called, workspace: Segment, run_id: Segment) -> Response:
+    """A cancel may precede its run."""
+    id = call.idempotency_key or new_id()
+    await _send(call, Cancel(workspace=workspace, run_id=run_id, force=call.read(CancelRun).force, id=id))
+    return answer(Accepted(id), 202)
+
+
+def _message(call: Call, kind: type[Signal | Update | Query], workspace: str, run_id: str) -> Signal | Update | Query:
+    mail = call.read(Mail)
+    id = mail.id or call.idempotency_key or new_id()
+    return kind(workspace=workspace, run_id=run_id, name=mail.name, payload=checked(mail.payload, "payload"), id=id)
+
+
+async def _send(call: Call, message: Signal | Update | Query | Cancel) -> None:
+    await call.services.batcher.send(call.connection.outgoing(CONTROL, message.run_id, message))
+
+
+async def _ask(call: Call, message: Signal | Update | Query, wait: float) -> Response:
+    """The client's `update` and `query` parse the answer, and here it must stay as it was written."""
+    await _send(call, message)
+    id = str(message.id)
+    identity = mail_id(scoped(message.workspace, message.run_id), f"{message.__struct_config__.tag}:{id}")
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait):
+            await call.connection.waiters.answered(identity)
+    reply = (await call.connection.store.inbox.answers([identity])).get(identity)
+    if reply is None:
+        return answer(Accepted(id), 202)
+    if reply.failure is not None:
+        raise RunFailed(reply.failure.code, reply.failure.message)
+    return answer(Answered(id, Raw(bytes(reply.result))))

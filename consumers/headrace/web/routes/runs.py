@@ -1,0 +1,188 @@
+"""Starting, listing, showing and retrying runs."""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import Depends, Query, Response
+from msgspec import Meta, Raw, field
+from pydantic import AwareDatetime
+
+from headrace.client.connection import new_id
+from headrace.client.description import RunDescription, describe
+from headrace.client.operations.results import Page
+from headrace.client.operations.runs import RunFilter, UnreadMail
+from headrace.client.operations.timeline import Span
+from headrace.client.retry import retry
+from headrace.model.errors import Code
+from headrace.model.messages import Start
+from headrace.model.payloads import NULL
+from headrace.model.runs import Head, Status, scoped
+from headrace.model.topics import START_LANES
+from headrace.web.call import Call, checked
+from headrace.web.contract import Body, Called, Cursor, Filter, Name, PageSize, Routes, Segment, Wait, null
+from headrace.web.paths import API, to_segment
+from headrace.web.problems import Refusal, answer
+
+routes = Routes("runs")
+
+RUN = "/workspaces/{workspace}/runs/{run_id}"
+
+
+class StartRun(Body):
+    """A run id that exists starts nothing. The lane `button` is for manual runs, and `batch` for bulk ones."""
+
+    workflow: Name
+    input: Raw = field(default_factory=null)
+    run_id: Name | None = None
+    lane: Literal["main", "button", "batch"] = "main"
+    key: Annotated[Name, Meta(description="The Kafka key, in place of the run id")] | None = None
+    at: Annotated[datetime, Meta(tz=True, description="Start no earlier than this")] | None = None
+    deadline: Annotated[float, Meta(gt=0, description="Seconds until the run is stopped")] | None = None
+
+
+class Started(msgspec.Struct):
+    """Kafka has the start. The status is UNKNOWN unless the request waited and saw the run."""
+
+    workspace: str
+    run_id: str
+    status: Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(RunDescription):
+    """`result` is null until the run has completed."""
+
+    input: Raw
+    result: Raw
+
+
+class Timeline(msgspec.Struct):
+    """If `truncated`, the journal is longer, and these are the spans and children of its end."""
+
+    spans: list[Span]
+    children: list[RunDescription]
+    truncated: bool
+    unread: list[UnreadMail]
+    more_unread: bool
+
+
+async def start_at_once(call: Call, workspace: str) -> Response:
+    return _accepted(Started(workspace, await _start(call, workspace), Status.UNKNOWN))
+
+
+@routes.add("POST /workspaces/{workspace}/runs", {200: Run, 202: Started}, body=StartRun, idempotent=True)
+async def start_run(call: Called, workspace: Segment, wait: Wait = 0) -> Response:
+    """202 once Kafka has acknowledged it; with `wait`, 200 and the run if that has ended in time."""
+    if not wait:
+        return await start_at_once(call, workspace)
+    run_id = await _start(call, workspace)
+    head = await _ended(call, scoped(workspace, run_id), wait)
+    if head is not None and head.status.finished:
+        return answer(await _run(call, head))
+    return _accepted(Started(workspace, run_id, head.status if head else Status.UNKNOWN))
+
+
+async def _listing(
+    workflow: Filter = None,
+    status: Annotated[list[Status] | None, Query()] = None,
+    error_code: Filter = None,
+    since: AwareDatetime | None = None,
+) -> RunFilter:
+    return RunFilter(None, workflow, status or (), error_code, since)
+
+
+Listing = Annotated[RunFilter, Depends(_listing)]
+
+
+@routes.add("GET /workspaces/{workspace}/runs", {200: Page[RunDescription]})
+async def list_runs(
+    call: Called, workspace: Segment, where: Listing, limit: PageSize = 50, cursor: Cursor = None
+) -> Response:
+    """Newest first."""
+    return answer(await call.operations.runs.list(replace(where, workspace=workspace), limit=limit, cursor=cursor))
+
+
+@routes.add("GET /runs", {200: Page[RunDescription]})
+async def list_all_runs(call: Called, where: Listing, limit: PageSize = 50, cursor: Cursor = None) -> Response:
+    """Of every workspace, newest first."""
+    return answer(await call.operations.runs.list(where, limit=limit, cursor=cursor))
+
+
+@routes.add(f"GET {RUN}", {200: Run})
+async def show_run(call: Called, workspace: Segment, run_id: Segment, wait: Wait = 0) -> Response:
+    """404 until a worker has stored the run. With `wait`, it answers when the run ends or the time is up."""
+    return answer(await _run(call, _found(await _ended(call, scoped(workspace, run_id), wait), workspace, run_id)))
+
+
+@routes.add(f"GET {RUN}/timeline", {200: Timeline})
+async def show_timeline(call: Called, workspace: Segment, run_id: Segment) -> Response:
+    """Steps, waits, children and unread mail."""
+    detail = await call.operations.runs.show(run_id, workspace=workspace)
+    if detail.run.status is Status.UNKNOWN and not detail.unread:
+        _found(None, workspace, run_id)
+    return answer(Timeline(detail.timeline, detail.children, detail.truncated, detail.unread, detail.more_unread))
+
+
+@routes.add(f"POST {RUN}/retry", {200: Run})
+async def retry_run(call: Called, workspace: Segment, run_id: Segment) -> Response:
+    """Go on from the step that failed. 409, with the reason, if that cannot be."""
+    call.read(Body)
+    await retry(call.connection.store, await stored_head(call, workspace, run_id))
+    return answer(await _run(call, await stored_head(call, workspace, run_id)))
+
+
+async def stored_head(call: Call, workspace: str, run_id: str) -> Head:
+    return _found(await call.connection.store.heads.get(scoped(workspace, run_id)), workspace, run_id)
+
+
+def _found(head: Head | None, workspace: str, run_id: str) -> Head:
+    if head is None:
+        detail = f"The workspace {workspace} has no run {run_id}. One that was just started may still be in Kafka"
+        raise Refusal(404, Code.RUN_NOT_FOUND, detail)
+    return head
+
+
+async def _start(call: Call, workspace: str) -> str:
+    body = call.read(StartRun)
+    run_id = body.run_id or _run_id(call.idempotency_key)
+    start = Start(
+        workspace=workspace,
+        workflow=body.workflow,
+        run_id=run_id,
+        input=checked(body.input, "input"),
+        at=body.at,
+        deadline=body.deadline,
+    )
+    await call.services.batcher.send(call.connection.outgoing(START_LANES[body.lane], body.key or run_id, start))
+    return run_id
+
+
+def _run_id(idempotency_key: str | None) -> str:
+    """Hashed, so that a key never lands on a run that someone named."""
+    return hashlib.blake2b(idempotency_key.encode(), digest_size=16).hexdigest() if idempotency_key else new_id()
+
+
+def _accepted(started: Started) -> Response:
+    location = f"{API}/workspaces/{to_segment(started.workspace)}/runs/{to_segment(started.run_id)}"
+    return answer(started, 202, {"location": location})
+
+
+async def _ended(call: Call, key: str, wait: float) -> Head | None:
+    """The head once the run has ended or the time is up. Waiters outlast an outage, so a read comes first."""
+    head = await call.connection.store.heads.get(key)
+    if not wait or (head is not None and head.status.finished):
+        return head
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait):
+            await call.connection.waiters.ended(key)
+    return await call.connection.store.heads.get(key)
+
+
+async def _run(call: Call, head: Head) -> Run:
+    ending = await call.connection.store.journal.ending(head.key) if head.status is Status.COMPLETED else None
+    return Run(**vars(describe(head)), input=Raw(head.input), result=ending.result if ending else Raw(NULL))
