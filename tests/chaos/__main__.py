@@ -54,14 +54,18 @@ def main():
         for _ in range(REPLICAS):
             cluster.add_replica()
         cluster.wait_for_replicas()
-        load = held.enter_context(Load(settings, rate))
+        backlog = rate * (outage_seconds + (5 if options.short else 60))
+        load = held.enter_context(Load(settings, rate, lambda: cluster.ended + backlog))
         injector = schedule.Injector(cluster, Faults(cluster, load, outage_seconds), load, options.seed)
         # Workers judge each other only after a full window of their own heartbeats.
         cluster.sleep(2 if options.short else settings.delivery.dead_after_seconds)
         injector.run(stages)
-        if not options.short and not injector.errors:
-            load.wait_for(options.runs)
-        load.finish()
+        try:
+            if not options.short and not injector.errors:
+                load.wait_for(options.runs)
+            load.finish()
+        except (AssertionError, TimeoutError) as error:
+            injector.errors.append(("load", f"it could not be sent: {error!r}"))
         print(f"Waiting for {load.heads:,} runs and children to end", flush=True)
         settle(cluster.database, load)
         harm = {"harmed": cluster.harmed, "killed_by_memory": len(cluster.killed_by_memory)}

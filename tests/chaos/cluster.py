@@ -29,6 +29,7 @@ class Cluster:
         self.stopping = threading.Event()
         self.killed_by_memory = []
         self.kills = []
+        self.ended = 0
         # Per process id, until when its owner names are excused; and per name, its process and when it was first seen.
         self._harm = {}
         self._owners = {}
@@ -44,7 +45,7 @@ class Cluster:
                 )
                 for server in self.stack.mongo
             }
-            for watch in (self._limit_memory, self._follow_owners):
+            for watch in (self._limit_memory, self._follow_owners, self._count_ended):
                 thread = threading.Thread(target=watch)
                 thread.start()
                 held.callback(thread.join)
@@ -122,6 +123,11 @@ class Cluster:
                         self.excuse(replica)
                         self.killed_by_memory.append(time.time())
                         replica.kill()
+
+    def _count_ended(self):
+        while not self.stopping.wait(2):
+            with suppress(PyMongoError):
+                self.ended = self.database.runs.count_documents({"ended": {"$gte": 0}}, hint="ended")
 
     def _follow_owners(self):
         while not self.stopping.wait(0.25):

@@ -53,7 +53,9 @@ def heads_of(runs):
 class Load:
     """Sends from a thread, and repeats whatever Kafka did not acknowledge, as a careful caller would."""
 
-    def __init__(self, settings, rate):
+    def __init__(self, settings, rate, most_heads=lambda: float("inf")):
+        """It waits rather than pass `most_heads()`, so that a starved machine is not buried."""
+        self._most_heads = most_heads
         self.sent = 0
         self.resends = 0
         self.hogs = []
@@ -93,8 +95,8 @@ class Load:
             self._sending.result()
 
     def wait_for(self, runs):
-        timeout = 300 + (runs - self.sent) / self._rate
-        wait_for(lambda: self.check() or self.sent >= runs, timeout, what=f"{runs} runs to be sent")
+        while (sent := self.sent) < runs:
+            wait_for(lambda: self.check() or self.sent > sent, 300, what=f"more than {sent} runs to be sent")
 
     def finish(self):
         self._finishing.set()
@@ -108,6 +110,7 @@ class Load:
                 now = time.monotonic()
                 self._owed += (now - ticked) * self._rate
                 count = int(min(self._owed, 1 + _CATCH_UP * self._rate * min(now - ticked, 1)))
+                count = count if self.heads < self._most_heads() else 0
                 self._owed, ticked = self._owed - count, now
                 batch = [planned(number) for number in range(self.sent, self.sent + count)]
                 hogs = [Planned("w0", f"hog{n}", "hog") for n in range(len(self.hogs), self._hogs_wanted)]

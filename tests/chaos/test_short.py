@@ -17,5 +17,5 @@ def test_the_guarantees_hold_through_ten_faults(tmp_path):
             chaos.terminate()
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["faults"] == 10
-    assert report["runs"] > 500
+    assert report["runs"] > 300
     assert report["replicas_killed_by_memory"] > 0
