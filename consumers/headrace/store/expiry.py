@@ -2,7 +2,7 @@
 
 from headrace.model.runs import STORED_FORMAT
 from headrace.store.database import Database, Update
-from headrace.store.schema import JOURNAL, MAIL, METERS, RUNS, grouped, under
+from headrace.store.schema import ANY_NAME, JOURNAL, MAIL, METERS, RUNS, grouped, under
 
 _BATCH = 200
 
@@ -12,7 +12,8 @@ class Expiry:
         self._database = database
 
     async def workflows(self) -> list[str]:
-        return await self._database.distinct(RUNS, "workflow", {"ended": {"$gte": 0}}, index="ended")
+        where = {"workflow": ANY_NAME, "ended": {"$gte": 0}}
+        return await self._database.distinct(RUNS, "workflow", where, index="ended")
 
     async def remove_runs(self, workflow: str, ended_before: int) -> int:
         """The head is marked first, which stops a retry, and deleted last, so that a crash leaves no remains."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.model.runs import STORED_FORMAT, Head, Release, Status
 from headrace.model.topics import ROUTER
 from headrace.store.database import Database, Document, Update
-from headrace.store.schema import RUNS, from_document, grouped, is_newer, to_document
+from headrace.store.schema import ANY_NAME, RUNS, from_document, grouped, is_newer, to_document
 
 ABSENT = {"$exists": False}
 PRESENT = {"$exists": True}
@@ -93,7 +93,7 @@ class Heads:
         return await self._database.find(RUNS, {"owner": owner}, fields=("epoch", "mail"), index="owned")
 
     async def owners(self) -> list[str]:
-        return await self._database.distinct(RUNS, "owner", {"owner": {"$gt": ""}}, index="owned")
+        return await self._database.distinct(RUNS, "owner", {"owner": ANY_NAME}, index="owned")
 
     async def recover(self, owner: str, due: int, suspect_from: int) -> int:
         """Release a dead owner's runs, and charge each an attempt."""
@@ -121,7 +121,8 @@ class Heads:
         return [from_document(document, Head) for document in found if not is_newer(document)]
 
     async def parked_workflows(self) -> list[str]:
-        return await self._database.distinct(RUNS, "workflow", {"parked.since": {"$gte": 0}}, index="parked")
+        where = {"workflow": ANY_NAME, "parked.since": {"$gte": 0}}
+        return await self._database.distinct(RUNS, "workflow", where, index="parked")
 
     async def reopen(self, keys: Collection[str], retries: int) -> int:
         """An operator's retry of failed runs that have had `retries` so far. Repeating it changes nothing."""
