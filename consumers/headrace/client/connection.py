@@ -14,6 +14,7 @@ from headrace.model.messages import Message, RowMessage, encode_message
 from headrace.model.records import Outgoing, Position, SendFailure
 from headrace.model.runs import Stamps
 from headrace.model.settings import Settings
+from headrace.model.tracing import trace_headers
 from headrace.store.census import Census
 from headrace.store.database import Database
 from headrace.store.store import Store
@@ -56,7 +57,7 @@ class Connection:
         return cls(settings, MongoDatabase(settings, patient=False), KafkaBroker(settings))
 
     def outgoing(self, lane: str, key: str, message: Message | RowMessage) -> Outgoing:
-        return Outgoing(lane, key.encode(), encode_message(message))
+        return Outgoing(lane, key.encode(), encode_message(message), trace_headers())
 
     @property
     def kafka(self) -> "KafkaBroker":
