@@ -35,11 +35,12 @@ def test_a_step_that_exhausts_memory_ends_only_its_own_process(shared):
     assert shared.deliver("hoarder", "modest", 64, input="10").result(PATIENCE) == 10
 
 
-def test_a_capped_run_can_be_retried_once_its_step_is_mended(shared, module_cli):
+def test_redriving_the_dead_letter_of_a_capped_run_retries_it(shared, module_cli):
     run = shared.deliver("killer", "mendable", 64)
     assert failure_of(run).code == CAPPED
     shared.wait_dead_letter(run_id="mendable")
     shared.ledger.open_gate("mended-mendable")
-    module_cli("runs", "retry", "mendable")
+    (letter,) = [each for each in module_cli("dead-letters", "list", "--json").json() if each["run_id"] == "mendable"]
+    module_cli("dead-letters", "redrive", letter["id"])
     assert run.result(PATIENCE) == "survived"
     assert shared.ledger.count("dying", run="mendable") == 1

@@ -39,6 +39,6 @@ def test_it_is_refused_once_clean_up_has_run(shared, module_cli):
     failure_of(run)
     refusal = module_cli("runs", "retry", "tidy", check=False)
     assert refusal.returncode == 1
-    assert "clean" in refusal.stdout + refusal.stderr
+    assert "clean" in refusal.stderr and "Traceback" not in refusal.stderr
     assert (run.describe().status, run.describe().retries) == ("FAILED", 0)
     assert [entry["event"] for entry in shared.ledger.entries(run="tidy")] == ["tried", "cleaned"]

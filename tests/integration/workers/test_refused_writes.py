@@ -27,7 +27,7 @@ def test_a_capped_start_that_cannot_be_recorded_is_consumed_with_a_dead_letter(s
     run = shared.deliver("quick", "unrecorded", 65)
     letter = shared.wait_dead_letter(run_id="unrecorded")
     assert (letter["error_code"], json.loads(letter["value"])["workflow"]) == (CAPPED, "quick")
-    assert "validation" in explanation(shared, "unrecorded")["reason"]
+    assert "ValidationFailure" in explanation(shared, "unrecorded")["reason"]
     shared.wait_drained()
     assert run.describe().status == "UNKNOWN"
     assert shared.client.start("quick", 1).result(PATIENCE) == 1
@@ -36,7 +36,7 @@ def test_a_capped_start_that_cannot_be_recorded_is_consumed_with_a_dead_letter(s
 def test_a_stored_run_whose_cap_cannot_be_recorded_is_parked_and_not_run_again(shared, refusing):
     refusing("runs", {"error.code": {"$ne": CAPPED}})
     run = shared.deliver("killer", "stored", 64)
-    assert "validation" in explanation(shared, "stored")["reason"]
+    assert "ValidationFailure" in explanation(shared, "stored")["reason"]
     assert shared.wait_dead_letter(run_id="stored")["error_code"] == CAPPED
     wait_for(lambda: "MongoDB" in (run.describe().waiting_for or ""))
     shared.wait_drained(ROUTER)
