@@ -5,6 +5,7 @@ import time
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from headrace.cli.common import ConfigOption, JsonOption, format_table, print_json, print_note, run, settings
 from headrace.cli.operating import AnyWorkspaceOption, Session, age, seconds, session
@@ -50,7 +51,7 @@ def _watch(on: Session, workspace: str | None, pause: float, json: bool) -> None
             print_note(str(error))
         else:
             if not json:
-                typer.clear()
+                Console().clear()
             print(json_module.dumps(_rows(backlog)) if json else _table(backlog, by_partition=False), flush=True)
         time.sleep(pause)
 

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 from headrace.model.runs import Status, escape, order_at
 from headrace.store.database import Database, Document
-from headrace.store.listing import MERGED_RANGES, STORED
+from headrace.store.listing import MERGED_RANGES, STORED, index_for
 from headrace.store.schema import RUNS, under
 
 CAP = 2_000_000
 _LARGE = 2000
 _KEEP_MS = 5000
+# Each read in flight takes a connection, and an overview asks for hundreds of counts.
+_READS_AT_ONCE = 8
 _Value = TypeVar("_Value")
 
 
@@ -19,6 +21,7 @@ class Census:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._kept: dict[Hashable, tuple[int, Any]] = {}
+        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def kept(
         self, name: Hashable, read: Callable[[], Awaitable[_Value]], size: Callable[[_Value], int]
@@ -28,7 +31,8 @@ class Census:
         until, value = self._kept.get(name, (0, None))
         if until > self._database.now_ms():
             return value
-        value = await read()
+        async with self._turns:
+            value = await read()
         if size(value) >= _LARGE:
             now = self._database.now_ms()
             self._kept = {other: each for other, each in self._kept.items() if each[0] > now}
@@ -49,12 +53,12 @@ class Census:
 
     async def in_status(self, workflow: str, workspace: str | None, status: Status) -> int:
         where = _scope(workflow, workspace) | {"status": status.value}
-        return await self._count((status, workflow, workspace), where, _index(workspace))
+        return await self._count((status, workflow, workspace), where, index_for(workspace))
 
     async def added(self, workflow: str, workspace: str | None, within_ms: int) -> int:
         since = order_at(self._database.now_ms() - within_ms)
         where = _scope(workflow, workspace) | {"status": _any_of(STORED), "order": {"$gte": since}}
-        return await self._count(("added", workflow, workspace, within_ms), where, _index(workspace))
+        return await self._count(("added", workflow, workspace, within_ms), where, index_for(workspace))
 
     async def finished(self, workflow: str, workspace: str | None, within_ms: int) -> int:
         where = _scope(workflow, workspace) | {"ended": {"$gte": self._database.now_ms() - within_ms}}
@@ -62,7 +66,7 @@ class Census:
 
     async def first_arrival(self, workflow: str, workspace: str | None, statuses: Sequence[Status]) -> int | None:
         where = _scope(workflow, workspace) | {"status": _any_of(statuses)}
-        return await self._first_created(where, _index(workspace))
+        return await self._first_created(where, index_for(workspace))
 
     async def first_held(self, queues: Sequence[str]) -> int | None:
         """When the oldest run in these queues arrived."""
@@ -80,10 +84,6 @@ class Census:
 
 def _scope(workflow: str | None, workspace: str | None) -> Document:
     return {name: value for name, value in (("workflow", workflow), ("workspace", workspace)) if value is not None}
-
-
-def _index(workspace: str | None) -> str:
-    return "by_workflow" if workspace is None else "by_workspace"
 
 
 def _any_of(statuses: Sequence[Status]) -> Document:

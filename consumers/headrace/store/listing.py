@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from itertools import cycle
 from typing import NamedTuple
 
 import msgspec
@@ -35,16 +34,20 @@ class Selection(NamedTuple):
     after: str = ""
     before: str = "~"
 
-    def indexed(self) -> Document:
-        statuses = [status.value for status in self.statuses]
-        return {"status": {"$in": statuses}, "order": {"$gt": self.after, "$lt": self.before}}
+    def indexed(self, workflows: Sequence[str]) -> Document:
+        where: Document = {} if self.workspace is None else {"workspace": self.workspace}
+        return where | {
+            "workflow": {"$in": list(workflows)},
+            "status": {"$in": [status.value for status in self.statuses]},
+            "order": {"$gt": self.after, "$lt": self.before},
+        }
 
     def admits(self, head: Document) -> bool:
-        return (
-            self.workspace in (None, head["workspace"])
-            and self.workflow in (None, head["workflow"])
-            and self.error_code in (None, head.get("error", {}).get("code"))
-        )
+        return self.error_code in (None, head.get("error", {}).get("code"))
+
+
+def index_for(workspace: str | None) -> str:
+    return "by_workflow" if workspace is None else "by_workspace"
 
 
 class Found(NamedTuple):
@@ -58,23 +61,23 @@ class Listing:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def workflows(self) -> list[str]:
-        return await self._database.distinct(RUNS, "workflow", {"workflow": {"$gt": ""}}, index="by_workflow")
+    async def workflows(self, workspace: str | None = None) -> list[str]:
+        where: Document = {} if workspace is None else {"workspace": workspace}
+        where["workflow"] = {"$gt": ""}
+        return await self._database.distinct(RUNS, "workflow", where, index=index_for(workspace))
 
     async def workspaces(self) -> list[str]:
         return await self._database.distinct(RUNS, "workspace", {"workspace": {"$gt": ""}}, index="by_workspace")
 
     async def page(self, selection: Selection, limit: int, *, newest_first: bool = True) -> Found:
-        """What no index covers is sifted from a bounded number of runs, so a page may be short and not the last."""
+        """An error code is sifted from a bounded number of runs, so such a page may be short and not the last."""
         if not selection.statuses:
             return Found([], None)
-        sources = await self._sources(selection)
-        sifting = len(sources) > 1 or selection.error_code is not None
-        size = max(limit + 1, _SIFTED_AT_ONCE if sifting else 0)
+        workflows = await self._workflows_of(selection)
+        size = max(limit + 1, 0 if selection.error_code is None else _SIFTED_AT_ONCE)
         heads: list[Head] = []
-        # Either the workspace or the workflow may be the rare one, so their indexes take turns.
-        for _, (field, names) in zip(range(_SIFTINGS), cycle(sources)):
-            window = await self._window(field, names, selection, size, newest_first)
+        for _ in range(_SIFTINGS):
+            window = await self._window(workflows, selection, size, newest_first)
             for head in window:
                 if selection.admits(head) and not is_newer(head):
                     if len(heads) == limit:
@@ -86,11 +89,10 @@ class Listing:
         return Found(heads, selection)
 
     async def count(self, selection: Selection, limit: int = 0) -> int:
-        field, names = (await self._sources(selection))[0]
-        rest = {"workflow": selection.workflow, "error.code": selection.error_code}
-        where = {name: value for name, value in rest.items() if value is not None}
-        where |= selection.indexed() | {field: {"$in": names}}
-        return await self._database.count(RUNS, where, limit=limit, index=f"by_{field}")
+        where = selection.indexed(await self._workflows_of(selection))
+        if selection.error_code is not None:
+            where["error.code"] = selection.error_code
+        return await self._database.count(RUNS, where, limit=limit, index=index_for(selection.workspace))
 
     async def heads(self, keys: Collection[str]) -> list[Head]:
         found = await self._database.find(RUNS, {"_id": {"$in": list(keys)}}, fields=_WITHOUT_INPUT) if keys else []
@@ -118,22 +120,19 @@ class Listing:
         found = await self._database.find(MAIL, where, sort=sort, limit=limit, index="unread")
         return [_letter(each["letter"]) for each in found if not is_newer(each)]
 
-    async def _sources(self, selection: Selection) -> list[tuple[str, list[str]]]:
-        named = (("workspace", selection.workspace), ("workflow", selection.workflow))
-        return [(field, [name]) for field, name in named if name is not None] or [("workflow", await self.workflows())]
+    async def _workflows_of(self, selection: Selection) -> list[str]:
+        return await self.workflows(selection.workspace) if selection.workflow is None else [selection.workflow]
 
-    async def _window(
-        self, field: str, names: list[str], selection: Selection, size: int, newest_first: bool
-    ) -> list[Document]:
+    async def _window(self, names: list[str], selection: Selection, size: int, newest_first: bool) -> list[Document]:
         step = MERGED_RANGES // len(selection.statuses)
         reads = [
             self._database.find(
                 RUNS,
-                {field: {"$in": names[start : start + step]}, **selection.indexed()},
+                selection.indexed(names[start : start + step]),
                 fields=_WITHOUT_INPUT,
                 sort=[("order", -1 if newest_first else 1)],
                 limit=size,
-                index=f"by_{field}",
+                index=index_for(selection.workspace),
             )
             for start in range(0, len(names), step)
         ]

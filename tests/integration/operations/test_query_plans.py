@@ -75,7 +75,6 @@ def work(client, on, ledger):
 
 
 def wasteful(entry):
-    """A count gives one document however many it finds, so it is held to a share of the store."""
     if "COLLSCAN" in entry.get("planSummary", ""):
         return True
     read = max(entry.get("docsExamined", 0), entry.get("keysExamined", 0))

@@ -133,11 +133,12 @@ class Workflows:
             census.finished(*scope, RECENT_MS),
         )
         first = await census.first_arrival(*scope, _QUEUED) if held or enqueued else None
-        versions, partial = await census.kept(
-            ("versions", *scope, every_version),
-            lambda: self._versions(*scope, every_version),
-            lambda _: enqueued + running + waiting,
-        )
+        versions: dict[int, int] = {}
+        partial = False
+        if begun := enqueued + running + waiting:
+            versions, partial = await census.kept(
+                ("versions", *scope, every_version), lambda: self._versions(*scope, every_version), lambda _: begun
+            )
         return WorkflowSummary(
             **vars(switches),
             held=held,
@@ -168,18 +169,13 @@ class Workflows:
         """By name. `every_version` reads all open runs, however many there are."""
         if workspace is not None:
             check_name(workspace, "`workspace`")
-        policy, stored = await asyncio.gather(read_policy(self._connection), self._listing.workflows())
+        policy, stored = await asyncio.gather(read_policy(self._connection), self._listing.workflows(workspace))
         scopes = [scope for scope in map(_scope, policy.controls) if scope]
         known = {name for name, where in scopes if workspace is None or where in (None, workspace)}
         now = self._store.now()
         every = [_switches(policy, name, workspace, now) for name in sorted({*known, *stored})]
-        summaries = await asyncio.gather(*(self._summary(each, every_version) for each in every))
-        # A name that only other workspaces have used is not this one's to see.
-        return [each for each in summaries if workspace is None or each.workflow in known or _is_active(each)]
-
-
-def _is_active(summary: WorkflowSummary) -> bool:
-    return any((summary.held, summary.enqueued, summary.running, summary.waiting, summary.added, summary.finished))
+        # One after another: after a failure, nothing more should be asked.
+        return [await self._summary(each, every_version) for each in every]
 
 
 def _check(workflow: str, workspace: str | None) -> None:
