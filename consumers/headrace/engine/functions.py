@@ -2,8 +2,10 @@
 
 import inspect
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
+
+from msgspec import Struct
 
 from headrace.engine.programs import describe
 from headrace.model import payloads
@@ -17,7 +19,7 @@ from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class When(NamedTuple):
+class When(Struct, array_like=True, tag=True, gc=False):
     """Gives whether the row matches. `change` is a RowChange as JSON."""
 
     workflow: str
@@ -25,7 +27,7 @@ class When(NamedTuple):
     change: bytes
 
 
-class Identify(NamedTuple):
+class Identify(Struct, array_like=True, tag=True, gc=False):
     """Gives the run's workspace, and its id if the trigger names one. `value` is the record's JSON."""
 
     workflow: str
@@ -34,7 +36,7 @@ class Identify(NamedTuple):
     value: bytes
 
 
-class Ask(NamedTuple):
+class Ask(Struct, array_like=True, tag=True, gc=False):
     """Gives the query's answer as JSON."""
 
     workflow: str
@@ -60,6 +62,18 @@ def evaluate(catalog: Catalog, call: Call) -> Any:
     except BaseException as error:
         why = describe(error, Code.QUERY_FAILED)
         return why if isinstance(call, Ask) else failed(call, f"failed: {why.message}", why.type)
+
+
+def outline(catalog: Catalog) -> set[tuple[str, int, str]]:
+    """What calls can name. Two processes whose outlines differ would mean different code by one call."""
+    named = {(name, -1, "queries") for name, each in catalog.newest.items() if each.is_entity}
+    for name, definition in catalog.newest.items():
+        for position, trigger in enumerate(definition.triggers):
+            if isinstance(trigger, OnTopic):
+                named.add((name, position, f"topic {trigger.topic}"))
+            elif trigger.when is not None:
+                named.add((name, position, f"worksheet {trigger.worksheet}"))
+    return named
 
 
 def failed(call: Call, what_happened: str, type: str = "") -> Failure:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from headrace.model import payloads
-from headrace.model.errors import BadInput
+from headrace.model.errors import BadInput, Code
 from headrace.model.messages import MAX_CAUSE_DEPTH, Row, RowMessage, decode_row
 from headrace.sdk.app import Catalog
 from headrace.sdk.triggers import OnRow
@@ -16,6 +16,7 @@ from headrace.sdk.triggers import OnRow
 Loop = Literal["own_chain", "depth"]
 _ABSENT = object()
 _encode = msgspec.json.Encoder().encode
+_fields_of = msgspec.json.Decoder(dict[str, Raw] | None).decode
 
 
 class Listener(NamedTuple):
@@ -26,44 +27,57 @@ class Listener(NamedTuple):
     paths: tuple[tuple[str, ...], ...]
 
 
+class _Listeners:
+    """Those of one worksheet and event."""
+
+    def __init__(self, listeners: list[Listener]) -> None:
+        self.all = listeners
+        self.without_fields = [each for each in listeners if not each.paths]
+        # The top-level keys that their fields can lie under.
+        paths = (path for each in listeners for path in each.paths)
+        self.keys = tuple(dict.fromkeys(key for path in paths for key in (path[0], ".".join(path))))
+
+
 class RowIndex:
     """Only the newest version of a workflow is triggered."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._listeners: dict[tuple[str, str], list[Listener]] = {}
-        self.worksheets: set[str] = set()
-        self.has_functions = False
+        found: dict[tuple[str, str | None], list[Listener]] = {}
         for workflow, definition in catalog.newest.items():
             for position, trigger in enumerate(definition.triggers):
                 if isinstance(trigger, OnRow):
                     paths = tuple(tuple(field.split(".")) for field in trigger.fields)
                     for event in dict.fromkeys(trigger.events):
-                        listeners = self._listeners.setdefault((trigger.worksheet, event), [])
-                        listeners.append(Listener(workflow, position, trigger, paths))
-                    self.worksheets.add(trigger.worksheet)
-                    self.has_functions |= trigger.when is not None
+                        listener = Listener(workflow, position, trigger, paths if event == "updated" else ())
+                        found.setdefault((trigger.worksheet, event), []).append(listener)
+        self._listeners = {key: _Listeners(listeners) for key, listeners in found.items()}
+        self.worksheets = frozenset(worksheet for worksheet, _ in found)
+        self.has_functions = any(each.trigger.when for listeners in found.values() for each in listeners)
 
     def candidates(self, worksheet: str, row: Row | RowMessage) -> list[Listener]:
-        """Those that match but for `when`. Images are decoded only for `fields`, which may raise BadInput."""
-        listeners = self._listeners.get((worksheet, row.event or ""), [])
-        if row.event != "updated" or not any(each.paths for each in listeners):
-            return listeners
-        before = payloads.decode(row.before)
-        if before is None:
-            return listeners
-        after = payloads.decode(row.row)
-        return [each for each in listeners if not each.paths or _any_changed(each.paths, before, after)]
+        """Those that match but for `when`. Only watched fields whose bytes differ are decoded, or raise BadInput."""
+        listeners = self._listeners.get((worksheet, row.event))
+        if listeners is None:
+            return []
+        if not (keys := listeners.keys) or (before := _split(row.before)) is None:
+            return listeners.all
+        after = _split(row.row) or {}
+        if list(map(before.get, keys)) == list(map(after.get, keys)):
+            return listeners.without_fields
+        differing = [key for key in keys if before.get(key) != after.get(key)]
+        old, new = ({key: payloads.decode(raw[key]) for key in differing if key in raw} for raw in (before, after))
+        return [
+            each
+            for each in listeners.all
+            if not each.paths or not all(_same(_at(old, path), _at(new, path)) for path in each.paths)
+        ]
 
 
-def _any_changed(paths: Sequence[Sequence[str]], before: Any, after: Any) -> bool:
-    for path in paths:
-        if len(path) == 1 and after is not None:
-            old, new = before.get(path[0], _ABSENT), after.get(path[0], _ABSENT)
-        else:
-            old, new = _at(before, path), _at(after, path)
-        if old is not new and not _same(old, new):
-            return True
-    return False
+def _split(image: Raw) -> dict[str, Raw] | None:
+    try:
+        return _fields_of(image)
+    except msgspec.DecodeError as error:
+        raise BadInput(Code.INVALID_JSON, f"the row cannot be read: {error}") from None
 
 
 def _at(value: Any, path: Sequence[str]) -> Any:
@@ -118,10 +132,18 @@ def repeated_event_id(event_id: str, repeat: int) -> str:
     return _digest(event_id, repeat) if repeat else event_id
 
 
+class _Change(msgspec.Struct, gc=False):
+    workspace: str
+    worksheet: str
+    row_id: str | None
+    event: str | None
+    row: Raw
+    before: Raw
+
+
 def change_json(message: RowMessage, row: Row | RowMessage) -> bytes:
     """The run's input: a RowChange, with the images as they were sent."""
-    names = {"workspace": message.workspace, "worksheet": message.worksheet, "row_id": row.row_id, "event": row.event}
-    return _encode({**names, "row": row.row, "before": row.before})
+    return _encode(_Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, row.before))
 
 
 def triggered_run_id(workflow: str, workspace: str, source: str, event_id: str, row_id: str | None = None) -> str:

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 import structlog
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from headrace.broker.ports import Source
 from headrace.engine import matching
@@ -34,7 +33,7 @@ _PENDING_BYTES = 8_000_000
 _LOG_AGAIN_MS = 30_000
 
 
-class _Event(NamedTuple):
+class _Event(Struct, gc=False):
     record: Record
     message: RowMessage
     id: str
@@ -42,7 +41,7 @@ class _Event(NamedTuple):
     within: tuple[int, Raw] | None = None
 
 
-class _Match(NamedTuple):
+class _Match(Struct, gc=False):
     event: _Event
     row_id: str
     listener: Listener
@@ -161,7 +160,8 @@ class RowLanes:
         return _Pending()
 
     def _fire(self, pending: _Pending, match: _Match) -> None:
-        (record, message, event_id, _), workflow = match.event, match.listener.workflow
+        record, message, event_id = match.event.record, match.event.message, match.event.id
+        workflow = match.listener.workflow
         chain = chain_of(message.cause)
         if (loop := matching.loop_of(match.listener, chain)) is not None:
             return self._stop_loop(pending, match, loop, chain)

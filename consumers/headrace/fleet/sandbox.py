@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import msgspec
 import structlog
 
-from headrace.engine.functions import Call, evaluate, failed
+from headrace.engine.functions import Call, evaluate, failed, outline
 from headrace.fleet.base import Base
 from headrace.fleet.pipes import Child
 from headrace.sdk.app import Catalog
@@ -17,7 +18,7 @@ DEADLINE_SECONDS = 5
 _START_SECONDS = 120
 _RESTART_SECONDS = 3
 _TICK_SECONDS = 0.5
-_CALLS_AT_ONCE = 200
+_CALLS_AT_ONCE = 1000
 
 
 class Sandbox(Protocol):
@@ -50,8 +51,7 @@ class ProcessSandbox:
     """One child process, started on first use and replaced when it dies."""
 
     def __init__(self, base: Base, app_spec: str) -> None:
-        self._app_spec = app_spec
-        self._memory_mb = base.settings.quarantine.memory_mb
+        self._greeting = (app_spec, outline(base.catalog), base.settings.quarantine.memory_mb)
         self._child: Child | None = None
         self._turn = asyncio.Lock()
         self._deaths = base.metrics.counter("sandbox_deaths", "Times that trigger functions or queries hung or died")
@@ -68,7 +68,7 @@ class ProcessSandbox:
             try:
                 async with self._turn:
                     await self._started()
-                    results += await self._ask(asked, DEADLINE_SECONDS)
+                    results += await self._ask(msgspec.msgpack.encode(asked), DEADLINE_SECONDS)
             except (EOFError, TimeoutError) as error:
                 hung = isinstance(error, TimeoutError)
                 self._deaths.inc()
@@ -89,7 +89,7 @@ class ProcessSandbox:
         while self._child is None:
             self._child = Child("headrace.fleet.sandbox_child")
             try:
-                problem = await self._ask((self._app_spec, self._memory_mb), _START_SECONDS)
+                problem = await self._ask(self._greeting, _START_SECONDS)
             except (EOFError, OSError) as error:
                 problem = f"its process did not come up ({type(error).__name__})"
             if problem is not None:

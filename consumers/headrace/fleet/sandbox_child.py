@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from headrace.engine.functions import Call, evaluate
+import msgspec
+
+from headrace.engine.functions import Call, evaluate, outline
 from headrace.fleet.loading import load_catalog
 from headrace.fleet.pipes import BlockingPipe, limit_memory, parent_socket
 from headrace.model.errors import ConfigError
@@ -16,6 +18,8 @@ from headrace.sdk.app import Catalog
 
 _SLICE_SECONDS = 0.1
 _CPU_SECONDS = 60
+# Pickling the calls would cost more than making them.
+_decode_calls = msgspec.msgpack.Decoder(list[Call]).decode
 
 
 def _slice(catalog: Catalog, calls: Sequence[Call]) -> list[Any]:
@@ -35,15 +39,17 @@ def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pipe = BlockingPipe(parent_socket())
-    app_spec, memory_mb = pipe.read()
+    app_spec, expected, memory_mb = pipe.read()
     try:
         catalog = load_catalog(app_spec)
     except ConfigError as error:
         return pipe.write(str(error))
+    if not expected <= outline(catalog):
+        return pipe.write("the app's triggers or entities have changed since the worker started; restart the worker")
     limit_memory(memory_mb)
     pipe.write(None)
     while True:
-        results = _slice(catalog, pipe.read())
+        results = _slice(catalog, _decode_calls(pipe.read()))
         sys.stdout.flush()
         pipe.write(results)
 

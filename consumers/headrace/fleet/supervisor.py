@@ -77,7 +77,7 @@ class Supervisor:
     async def run(self) -> int:
         """The exit status, after SIGTERM or SIGINT has drained every process."""
         registry = CollectorRegistry()
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
         probes = serve_probes(
             self._settings.metrics_host,
             self._settings.metrics_port,

@@ -89,7 +89,7 @@ class TopicLane:
                 work.append((record, self._dead_letters.of_record(record, outcome)))
                 continue
             workflow, _, trigger = listener
-            identity = next(identities) if trigger.has_functions else (trigger.workspace, None)
+            identity = next(identities) if trigger.has_functions else (str(trigger.workspace), None)
             if isinstance(identity, Failure):
                 letter = self._dead_letters.of_record(record, identity, {records.WORKFLOW: workflow.encode()})
                 work.append((record, letter))
