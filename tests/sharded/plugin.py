@@ -7,6 +7,18 @@ import pytest
 
 from headrace.store.sharding import apply_shards
 
+# These are about a replica set itself: its status, or its profiler, which mongos does not have.
+REPLICA_SET_ONLY = (
+    "test_status_and_a_conflicting_index",
+    "test_commands_are_durable_few_and_read_only_what_they_need",
+    "test_no_query_scans_or_reads_far_more_than_it_gives",
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if item.name in REPLICA_SET_ONLY])
+    items[:] = [item for item in items if item.name not in REPLICA_SET_ONLY]
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(fixturedef):

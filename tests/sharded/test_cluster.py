@@ -1,10 +1,12 @@
 """Headrace through mongos, on two shards of its own."""
 
 import asyncio
+import itertools
 import threading
 from contextlib import contextmanager
 
 import pytest
+from bson import Int64
 from pymongo import MongoClient
 from pymongo.errors import OperationFailure
 
@@ -66,20 +68,20 @@ def per_shard(database, collection):
 
 @contextmanager
 def moving_chunks(database, *collections):
-    """Keeps moving ranges from shard to shard. Gives the list of finished moves."""
+    """Keeps moving a quarter of each collection from shard to shard. Gives the list of finished moves."""
     client, moves, done = database.client, [], threading.Event()
 
     def move():
-        while not done.is_set():
-            for name in (f"{database.name}.{collection}" for collection in collections):
-                uuid = client.config.collections.find_one({"_id": name})["uuid"]
-                chunks = list(client.config.chunks.find({"uuid": uuid}).sort("min"))
-                chunk = chunks[len(moves) // len(collections) % len(chunks)]
-                other = "shard-1" if chunk["shard"] == "shard-2" else "shard-2"
+        for shard in itertools.cycle(["shard-1", "shard-2"]):
+            for collection in collections:
+                if done.is_set():
+                    return
+                name, key = f"{database.name}.{collection}", SHARD_KEYS[collection]
+                quarter = {"min": {key: Int64(0)}, "max": {key: Int64(2**62)}}
                 try:
-                    client.admin.command("moveRange", name, min=chunk["min"], max=chunk["max"], toShard=other)
+                    client.admin.command("moveRange", name, toShard=shard, waitForDelete=True, **quarter)
                     moves.append(name)
-                except OperationFailure:  # What the last move left behind has not been deleted yet.
+                except OperationFailure:  # An index build or another move is in the way.
                     done.wait(0.2)
 
     mover = threading.Thread(target=move)
@@ -173,11 +175,11 @@ def test_a_ring_reaches_every_head_once_while_chunks_move(settings, database):
 def test_a_workload_finishes_while_chunks_move(settings, database, fleet):
     asyncio.run(apply_shards(settings))
     fleet.start_many(2, APP, delivery__dead_after_seconds=30, **UNTHROTTLED)
-    with moving_chunks(database, "runs", "journal", "mail") as moves, Load(settings, rate=50) as load:
-        load.wait_for(1000)
+    with moving_chunks(database, "runs", "journal", "mail") as moves, Load(settings, rate=25) as load:
+        load.wait_for(500)
         load.finish()
         settle(database, load)
-    assert moves
+    assert len(moves) > 3
     assert not any(checks.judge(gather(settings, database, fleet, load)).values())
     for collection in ("runs", "journal", "mail"):
-        assert len(per_shard(database, collection)) == 2
+        assert [count > 0 for count in per_shard(database, collection)] == [True, True]

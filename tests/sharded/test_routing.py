@@ -32,3 +32,8 @@ def test_statements_on_one_document_stay_in_order():
         [(None, True)],
         [("d", False)],
     ]
+
+
+def test_the_journals_of_many_runs_are_deleted_in_one_request():
+    (wave,) = waves([{"q": {"_id": under(key)}, "limit": 0} for key in ("w/a", "w/b")], by_run=True)
+    assert [(each["q"]["run"], each["limit"]) for each in wave] == [("w/a", 0), ("w/b", 0)]

@@ -60,15 +60,20 @@ def waves(statements: Iterable[Document], by_run: bool) -> Iterator[list[Documen
     touched: set[str] = set()
     for statement in statements:
         ids = _listed(statement["q"].get("_id"))
-        if wave and (ids is None or not touched.isdisjoint(ids)):
+        # Deletes come to the same in any order.
+        updating = "u" in statement
+        if wave and updating and (ids is None or not touched.isdisjoint(ids)):
             yield wave
             wave, touched = [], set()
         if ids is None:
-            yield [{**statement, "q": aimed(statement["q"])} if by_run else statement]
+            wave.append({**statement, "q": aimed(statement["q"])} if by_run else statement)
+            if updating:
+                yield wave
+                wave = []
             continue
         touched.update(ids)
         single = {name: value for name, value in statement.items() if name != "hint"}
-        single |= {"multi": False} if "multi" in statement else {"limit": 1}
+        single |= {"multi": False} if updating else {"limit": 1}
         for identity in ids:
             where = {**statement["q"], "_id": identity}
             wave.append({**single, "q": aimed(where) if by_run else where})
