@@ -192,3 +192,9 @@ async def waker(ctx):
     await ctx.step(block)
     await ctx.wait_for_signal("go")
     await ctx.step(block)
+
+
+@app.workflow
+async def announcer(ctx):
+    """By the time that it says so, its other step is waiting for a thread."""
+    await ctx.all(ctx.step(block), ctx.step(note, "queued"))

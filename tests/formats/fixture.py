@@ -7,6 +7,7 @@ from bson import json_util
 from pymongo import MongoClient
 
 from headrace.broker.kafka import KafkaBroker
+from headrace.model.controls import FOREVER
 from headrace.model.records import Outgoing, Position
 from headrace.model.topics import LANES
 from headrace.store.schema import WORKERS
@@ -31,10 +32,12 @@ def read(path):
 
 
 def restore(settings, lines):
+    """Dedupe ids and answers would have expired by now, so their time is extended."""
     with MongoClient(settings.mongo.uri) as mongo:
         for line in lines:
             if "collection" in line:
-                mongo[settings.mongo.database][line["collection"]].insert_one(line["document"])
+                extended = {"expires": FOREVER} if "expires" in line["document"] else {}
+                mongo[settings.mongo.database][line["collection"]].insert_one(line["document"] | extended)
     asyncio.run(_send(settings, [line for line in lines if "lane" in line]))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from headrace.model.runs import OPEN, STORED_FORMAT, Failure, Status
 from headrace.model.topics import ROUTER
 from headrace.store.database import Database, Update
-from headrace.store.schema import RUNS, to_document
+from headrace.store.schema import ANY_NAME, RUNS, to_document
 
 
 class HeldRuns:
@@ -13,7 +13,7 @@ class HeldRuns:
         self._database = database
 
     async def queues(self, among: Collection[str] | None = None) -> list[str]:
-        where = {"hold": {"$gt": ""} if among is None else {"$in": list(among)}}
+        where = {"hold": ANY_NAME if among is None else {"$in": list(among)}}
         return await self._database.distinct(RUNS, "hold", where, index="held")
 
     async def oldest(self, queue: str, limit: int) -> list[str]:

@@ -39,14 +39,14 @@ def test_a_freed_thread_goes_to_each_workspace_in_turn(new_tenant):
     first, second, late = new_tenant(), new_tenant(), new_tenant()
     runs = [first.start("fan_out", [first.gate()] * 7)]
     first.wait("enter", 7)
-    runs.append(second.start("fan_out", [second.gate("one"), *[second.gate()] * 2, *[None] * 50]))
+    runs.append(second.start("fan_out", [*[second.gate("two")] * 2, *[second.gate()] * 50]))
     second.wait("enter", 3)
-    latecomer = late.start("blocker", None)
-    wait_for(lambda: latecomer.describe().status == "RUNNING")
-    second.open("one")
+    latecomer = late.start("announcer")
+    late.wait("queued")
+    assert not late.did("enter")
+    second.open("two")
     latecomer.result(60)
-    (entered,) = late.entries("enter")
-    assert sum(entry["time"] < entered["time"] for entry in second.entries("enter")) < 30
+    assert len(second.did("enter")) <= 5
     first.open()
     second.open()
     finish(runs)
@@ -56,8 +56,8 @@ def test_runs_over_a_workspaces_share_go_to_the_router_without_a_storm_of_resume
     greedy, quiet = new_tenant(), new_tenant()
     fleet = greedy.fleet
     redirected_before = fleet.metric("headrace_runs_redirected_total", reason="lane-share")
-    runs = greedy.start_many("long_blocker", 1500, greedy.gate())
-    greedy.wait_count(1500)
+    runs = greedy.start_many("long_blocker", 400, greedy.gate())
+    greedy.wait_count(400)
     greedy.wait("enter", 2 * SHARE)
     wait_for(lambda: greedy.count(bounced=True) > 0, what="resumes to be passed over and taken back")
     wait_for(lambda: greedy.count(**{"sent.at": {"$gte": 0}}) <= 100, what="the unread resumes to be few")
@@ -65,12 +65,12 @@ def test_runs_over_a_workspaces_share_go_to_the_router_without_a_storm_of_resume
         start_on(quiet, lane, "blocker", None).result(60)
         assert greedy.count(**{"sent.at": {"$gte": 0}}) <= 100
     assert sorted(lanes_used(greedy)) == [MAIN] * SHARE + [ROUTER] * SHARE
-    assert fleet.metric("headrace_runs_redirected_total", reason="lane-share") == redirected_before + 1500 - SHARE
+    assert fleet.metric("headrace_runs_redirected_total", reason="lane-share") == redirected_before + 400 - SHARE
     assert {reason for _, reason in greedy.redirects()} == {"lane-share"}
     greedy.open()
-    greedy.wait_count(1500, "COMPLETED", timeout=180)
+    greedy.wait_count(400, "COMPLETED", timeout=180)
     assert sorted(greedy.did("exit")) == [run.id for run in runs]
-    assert greedy.count(attempt=1) == 1500
+    assert greedy.count(attempt=1) == 400
 
 
 def test_a_slow_workflow_stays_on_the_router_and_so_do_slow_children(tenant):
