@@ -90,7 +90,7 @@ class Execution:
             elif head.attempt > (books.capped or self.max_attempts) and (books.capped or not books.in_flight):
                 self._fail_at_cap(now)
             elif head.not_before is None or head.not_before <= now:
-                self._start(history, now)
+                self._start(history, unstarted, now)
         if letters:
             self.receive(letters, now)
 
@@ -236,7 +236,7 @@ class Execution:
             self.books.observe(entry)
         return entries
 
-    def _start(self, history: list[Entry], now: int) -> None:
+    def _start(self, history: list[Entry], unstarted: bool, now: int) -> None:
         books, head = self.books, self.head
         try:
             self._open_turn(now)
@@ -248,7 +248,7 @@ class Execution:
             else:
                 self.park(str(missing))
             return
-        if not history and (deadline := self._deadline()) is not None and deadline <= now:
+        if unstarted and (deadline := self._deadline()) is not None and deadline <= now:
             self._stop(_OVERDUE, now)
             return
         in_flight = books.in_flight

@@ -22,7 +22,7 @@ TICKETS = "tickets"
 # Most are partial, so that a run pays only for the state that it is in.
 INDEXES = (
     Index(RUNS, "by_workflow", ("workflow", "status", "order")),
-    Index(RUNS, "by_workspace", ("workspace", "status", "order")),
+    Index(RUNS, "by_workspace", ("workspace", "workflow", "status", "order")),
     Index(RUNS, "owned", ("owner",), only_with="owner"),
     Index(RUNS, "due", ("lane", "workspace", "due"), only_with="due"),
     Index(RUNS, "sent", ("lane", "workspace", "sent.at"), only_with="sent.at"),
