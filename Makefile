@@ -6,10 +6,10 @@ INSTALLED := .venv/.installed
 JOBS ?= 4
 PYTEST := $(BIN)/pytest -n $(JOBS) --durations 15
 
-.PHONY: help install demo lint test test-slow bench chaos lock
+.PHONY: help install demo lint test test-slow test-sharded bench chaos soak lock
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED) ## Create .venv with the pinned dependencies
 
@@ -22,17 +22,23 @@ lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint ## Lint, then test against a real Kafka and MongoDB
+test: lint ## Lint, then test against a real Kafka, MongoDB and Chromium
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the tests that take too long for CI
 	$(PYTEST) -m slow --timeout 1800 $(ARGS)
+
+test-sharded: $(INSTALLED) ## Run the integration suite through mongos, on two shards
+	$(BIN)/python -m tests.sharded -n $(JOBS) $(ARGS)
 
 bench: $(INSTALLED) ## Measure speed and memory beside the plain pattern
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(INSTALLED) ## Inject faults into a three-node cluster under load
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(INSTALLED) ## Check for leaks over twenty minutes at half the top rate
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 lock: | $(BIN)/python ## Refresh requirements.txt from pyproject.toml; ARGS=--upgrade takes newer versions
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv

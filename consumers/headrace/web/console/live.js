@@ -35,7 +35,8 @@ export function live(signal, load) {
         const nodes = await load();
         if (stale()) return;
         if (!loaded || !inUse()) replace(el("div.stack", nodes));
-        trouble.hidden = loaded = true;
+        loaded = true;
+        trouble.hidden = true;
       }
     } catch (error) {
       if (stale()) return;

@@ -13,11 +13,13 @@ export function timeline(run, recorded) {
   // A wait for a signal or a lock is in the journal only once it ends, and so is a step's first attempt.
   if (!run.ended && run.status !== "NOT_STARTED" && recorded.every((span) => span.ended)) {
     const status = run.status === "RUNNING" ? "running" : "waiting";
-    spans.push({ name: run.waiting_for ?? "executing", kind: "now", status, started: latest, failures: [] });
+    spans.push({ name: run.waiting_for ?? "executing", status, started: latest, failures: [] });
   }
   if (!spans.length) return empty("No steps", run.ended ? "It ended without recording any." : "It has not begun.");
   const first = Math.min(ms(run.created), ...moments);
-  const last = Math.max(latest, ms(run.ended ?? Date.now()), first + 1);
+  const end = Math.max(latest, ms(run.ended ?? Date.now()), first + 1);
+  // A wait of days would squeeze the steps to nothing, so one that is still open takes at most a third of the axis.
+  const last = run.ended ? end : Math.min(end, latest + Math.max(latest - first, 2) / 2);
   const share = (time) => `${(100 * time) / (last - first)}%`;
 
   function bar(classes, started, ended) {
@@ -28,9 +30,9 @@ export function timeline(run, recorded) {
 
   function row(span) {
     const tone = span.call || !span.ended ? TONES[span.status] : "busy";
-    const seconds = ((span.ended ? ms(span.ended) : last) - ms(span.started)) / 1000;
+    const seconds = ((span.ended ? ms(span.ended) : end) - ms(span.started)) / 1000;
     const until = span.until && `due ${relative(span.until)}`;
-    const about = [span.kind, span.call && span.status, span.attempts > 1 && `${span.attempts} attempts`, until];
+    const about = [span.kind, (span.call || !span.ended) && span.status, span.attempts > 1 && `${span.attempts} attempts`, until];
     const failure = span.failures.at(-1);
     return el(
       "li.bad",
@@ -45,7 +47,7 @@ export function timeline(run, recorded) {
     );
   }
 
-  const ticks = ["0", duration((last - first) / 2000), duration((last - first) / 1000)];
+  const ticks = ["0", duration((last - first) / 2000), last < end ? "… now" : duration((last - first) / 1000)];
   const scale = el("li.scale", { "aria-hidden": true }, el("div", ticks.map((tick) => el("span", tick))));
   return el("ol.timeline", scale, spans.map(row));
 }
