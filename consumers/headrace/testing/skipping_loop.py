@@ -6,13 +6,15 @@ import selectors
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextvars import Context
+from typing import Any, TypeVar, TypeVarTuple
 
 from headrace.fleet.tasks import Tasks
 from headrace.sdk.steps import running_step
 from headrace.testing.virtual_loop import JumpingSelector, VirtualLoop
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # Every poll comes round within this time, so after it a worker that has written nothing has nothing to do.
 _QUIET_SECONDS = 1.05
@@ -73,7 +75,9 @@ class SkippingLoop(VirtualLoop):
         finally:
             self._settled = None
 
-    def call_at(self, when: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:
+    def call_at(
+        self, when: float, callback: Callable[[*Arguments], object], *args: *Arguments, context: Context | None = None
+    ) -> asyncio.TimerHandle:
         timer = super().call_at(when, callback, *args, context=context)
         is_runs = getattr(callback, "__func__", None) is Tasks.guarded
         if is_runs or running_step.get() is not None or asyncio.current_task(self) is self.caller:

@@ -155,7 +155,8 @@ class World:
             await self.loop.settled()
             return value
 
-        task = self.loop.caller = self.loop.create_task(call())
+        task = self.loop.create_task(call())
+        self.loop.caller = task
         await asyncio.wait([task, self._interruption], return_when=asyncio.FIRST_COMPLETED)
         if not self._interruption.done():
             return task.result()
