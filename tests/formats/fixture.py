@@ -10,7 +10,7 @@ from headrace.broker.kafka import KafkaBroker
 from headrace.model.controls import FOREVER
 from headrace.model.records import Outgoing, Position
 from headrace.model.topics import LANES
-from headrace.store.schema import WORKERS
+from headrace.store.schema import WORKERS, grouped
 
 APP = "tests.formats.app:app"
 WORKSPACE = "acme"
@@ -34,10 +34,10 @@ def read(path):
 def restore(settings, lines):
     """Dedupe ids and answers would have expired by now, so their time is extended."""
     with MongoClient(settings.mongo.uri) as mongo:
-        for line in lines:
-            if "collection" in line:
-                extended = {"expires": FOREVER} if "expires" in line["document"] else {}
-                mongo[settings.mongo.database][line["collection"]].insert_one(line["document"] | extended)
+        stored = grouped((line["collection"], line["document"]) for line in lines if "collection" in line)
+        for name, documents in stored.items():
+            extended = [each | {"expires": FOREVER} if "expires" in each else each for each in documents]
+            mongo[settings.mongo.database][name].insert_many(extended)
     asyncio.run(_send(settings, [line for line in lines if "lane" in line]))
 
 
