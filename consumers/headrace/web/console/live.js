@@ -14,7 +14,9 @@ export function live(signal, load) {
   function replace(fresh) {
     if (fresh.isEqualNode(content)) return;
     const focused = content.contains(document.activeElement) && identity(document.activeElement);
+    const scrolled = [...content.querySelectorAll("pre")].map((block) => block.scrollTop);
     content.replaceWith(fresh);
+    fresh.querySelectorAll("pre").forEach((block, index) => block.scrollTo(0, scrolled[index] ?? 0));
     content = fresh;
     const controls = focused ? [...fresh.querySelectorAll("a, button, [tabindex]")] : [];
     controls.find((node) => identity(node) === focused)?.focus({ preventScroll: true });

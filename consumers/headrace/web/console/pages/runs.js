@@ -11,7 +11,7 @@ export function runsTable(rows) {
   const doing = (run) =>
     run.error ? [run.error.code, el("small", run.error.message.slice(0, 140))] : (run.waiting_for ?? run.phase);
   const columns = [
-    ["Run", (run) => [ui.runLink(run.workspace, run.run_id), el("small", run.workspace)]],
+    ["Run", (run) => [ui.runLink(run.workspace, run.run_id), el("small", run.workspace)], "id"],
     ["Workflow", (run) => run.workflow, "name"],
     ["Status", (run) => ui.status(run.status)],
     ["Started", (run) => ui.when(run.created)],

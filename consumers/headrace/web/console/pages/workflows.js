@@ -19,7 +19,7 @@ export function workflows({ parameters, caller, signal }) {
     ["Running", inStatus("running", "RUNNING"), "number"],
     ["Waiting", inStatus("waiting", "WAITING"), "number"],
     ["Oldest queued", (row) => ui.figure(row.oldest_wait_seconds, null, null, duration(row.oldest_wait_seconds)), "number"],
-    ["In / out, 5 min", (row) => `${count(row.added)} / ${count(row.finished)}`, "number"],
+    ["In / out, 5 min", flow, "number"],
     !caller.workspace && ["Actions", (row) => el("div.actions", actions(row, workspace)), "controls wide"],
   ].filter(Boolean);
 
@@ -38,6 +38,8 @@ export function workflows({ parameters, caller, signal }) {
 }
 
 const where = (workspace) => (workspace ? `in ${workspace}` : "in every workspace");
+
+const flow = (row) => ui.figure(row.added + row.finished, null, null, `${count(row.added)} / ${count(row.finished)}`);
 
 const marks = (row) => [
   row.paused && ui.badge("warn", row.paused_until ? `Paused, resumes ${relative(row.paused_until)}` : "Paused"),
