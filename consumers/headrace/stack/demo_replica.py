@@ -25,7 +25,9 @@ class Replica:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HEADRACE_", "ENV_WORKFLOW_"))}
         variables = {
             "HEADRACE_KAFKA__BOOTSTRAP_SERVERS": settings.kafka.bootstrap_servers,
+            "HEADRACE_KAFKA__TOPIC_PREFIX": settings.kafka.topic_prefix,
             "HEADRACE_MONGO__URI": settings.mongo.uri,
+            "HEADRACE_MONGO__DATABASE": settings.mongo.database,
             "HEADRACE_METRICS_HOST": HOST,
             "HEADRACE_METRICS_PORT": str(self._port),
             demo_app.LEDGER_VARIABLE: str(ledger),
