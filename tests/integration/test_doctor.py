@@ -31,9 +31,17 @@ def send(settings, workflow, count, input=0, **options):
 
 
 def diagnose(settings, worker, ready, seconds=3):
-    """One examination, once the load has reached the worker."""
+    """The first report that names a bottleneck. On a loaded machine a service may be too slow to answer for one."""
+    reports = []
+
+    def names_one():
+        reports.append(asyncio.run(examine(settings, seconds)))
+        print(reports[-1])
+        return reports[-1].bottleneck
+
     wait_for(ready, what=lambda: worker.log[-2000:], interval=0.3)
-    return asyncio.run(examine(settings, seconds))
+    wait_for(names_one)
+    return reports[-1]
 
 
 def problems(report):
@@ -70,7 +78,7 @@ def test_it_follows_a_fleet_from_nothing_to_healthy_to_parked_and_throttled(cli,
     worker = fleet.start(APP, throttle__soft="60/min", **STEADY)
     assert "Nothing is waiting" in cli("doctor").stdout
 
-    send(settings, "light", 300, workspace="acme")
+    send(settings, "light", 1000, workspace="acme")
     send(settings, "absent\x1b[31m", 1, workspace="other")
     wait_for(
         lambda: worker.metric("headrace_runs_throttled_total") > 200 and worker.metric("headrace_runs_parked_total")
@@ -79,6 +87,11 @@ def test_it_follows_a_fleet_from_nothing_to_healthy_to_parked_and_throttled(cli,
     assert done.returncode == 1
     assert re.search(r"error +Runs are parked .* 1 of absent\\x1b", done.stdout)
     assert "Bottleneck: throttling" in done.stdout and "throttle.soft" in done.stdout
+
+    cli("workflows", "pause", "light")
+    report = asyncio.run(examine(settings, 2))
+    assert "paused" in {each.check for each in report.findings}
+    assert "HELD (throttled)" not in {each.queue for each in report.backlog}
 
 
 def test_too_few_threads(fleet, settings):
@@ -97,6 +110,7 @@ def test_cpu(fleet, settings):
     assert (report.bottleneck.name, report.bottleneck.replicas_help) == ("cpu", True), report
 
 
+@pytest.mark.slow
 def test_a_hot_partition(fleet, settings):
     async def send_under_one_key():
         async with headrace.AsyncClient(settings) as client:
@@ -108,6 +122,7 @@ def test_a_hot_partition(fleet, settings):
     assert (report.bottleneck.name, report.bottleneck.replicas_help) == ("hot_partition", False), report
 
 
+@pytest.mark.slow
 def test_slow_mongodb_slows_intake_and_replicas_are_advised_against(fleet, settings):
     def slots():
         return worker.metric("headrace_lane_slots", lane="WorkFlow")

@@ -6,7 +6,7 @@ from headrace.client.connection import Connection
 from headrace.client.doctor.facts import Reading
 from headrace.client.operations.backlog import seconds_since
 from headrace.client.operations.limits import read_policy
-from headrace.model.runs import unscoped
+from headrace.model.runs import Status, unscoped
 from headrace.model.topics import RUN_LANES
 from headrace.store.census import CAP, Census
 
@@ -21,7 +21,8 @@ async def read_stored(connection: Connection) -> Reading:
         rules = policy.rules(*unscoped(queue))
         queues["paused" if rules.disabled or rules.paused_until > store.now() else "throttled"].append(queue)
     held = await census.held()
-    paused = sum([await census.held_in(queue) for queue in queues["paused"]])
+    stopped = map(unscoped, queues["paused"])
+    paused = sum([await census.in_status(workflow, workspace, Status.NOT_STARTED) for workspace, workflow in stopped])
     due = {lane: await census.due(lane) for lane in RUN_LANES}
     return Reading(
         began,
