@@ -57,7 +57,10 @@ def secured(tmp_path_factory):
     with throwaway_stack(kafka_properties=properties, mongo_arguments=["--keyFile", str(key_file)]) as stack:
         uri = stack.addresses.mongo_uri
         settings = fresh_settings(Addresses(f"{HOST}:{stack.kafka[0].extra_port}", with_password(uri, MONGO_PASSWORD)))
+        # A new server lets its own machine create one user, who must be an administrator.
         with MongoClient(uri) as mongo:
+            mongo.admin.command("createUser", "admin", pwd=MONGO_PASSWORD, roles=["userAdminAnyDatabase"])
+        with MongoClient(uri, username="admin", password=MONGO_PASSWORD) as mongo:
             roles = [{"role": "readWrite", "db": settings.mongo.database}]
             mongo.admin.command("createUser", "app", pwd=MONGO_PASSWORD, roles=roles)
         options = {
