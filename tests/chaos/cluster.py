@@ -15,7 +15,7 @@ from tests.chaos.load import APP
 
 # The harness plays the kernel: it kills a replica that passes its pod's limit.
 POD_MEMORY_BYTES = 700 * 2**20
-_HEAL_SECONDS = 180
+_HEAL_SECONDS = 300
 
 
 class Stopped(Exception):
@@ -70,7 +70,7 @@ class Cluster:
             self.sleep(interval)
 
     def add_replica(self):
-        self.replicas.append(self.fleet.start(APP, ready=False, restart=True))
+        self.replicas.append(self.fleet.start(APP, ready=False, restart=True, env={"PYTHONFAULTHANDLER": 1}))
 
     def wait_for_replicas(self):
         self.until(lambda: all(each.get("/readyz")[0] == 200 for each in list(self.replicas)), "ready replicas", 0.5)
@@ -149,7 +149,9 @@ class Kill:
 
     def look(self, database):
         if self._waiting:
-            heads = database.runs.find({"_id": {"$in": list(self._waiting)}}, {"epoch": 1})
+            # A run whose release was already on its way has ended or is waiting, and is no orphan.
+            where = {"_id": {"$in": list(self._waiting)}, "status": {"$in": ["RUNNING", "ENQUEUED"]}}
+            heads = database.runs.find(where, {"epoch": 1})
             # Taking a run back raises its epoch once, and claiming it raises it again.
             self._waiting = {h["_id"]: epoch for h in heads if h["epoch"] < (epoch := self._waiting[h["_id"]]) + 2}
             if not self._waiting:

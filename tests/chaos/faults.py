@@ -42,7 +42,7 @@ class Faults:
         """With no other fault until its orphans run again, so that the time is the fleet's own."""
         outcome = self.sigkill(random)
         kill = self._cluster.kills[-1]
-        self._cluster.until(lambda: kill.seconds or not kill.orphans, "the orphans to run again")
+        self._cluster.until(lambda: kill.seconds is not None or not kill.orphans, "the orphans to run again")
         return outcome
 
     def sigstop(self, random):

@@ -91,7 +91,7 @@ def main():
         database = held.enter_context(MongoClient(addresses.mongo_uri))[settings.mongo.database]
         fleet = held.enter_context(Fleet(settings, directory))
         usual = {"delivery__dead_after_seconds": 10, "delivery__retry_seconds": 5, "partitions": 10, **UNTHROTTLED}
-        worker = fleet.start(APP, env={"CHAOS_NO_LEDGER": 1}, **usual)
+        worker = fleet.start(APP, ready=False, env={"CHAOS_NO_LEDGER": 1}, **usual).wait_ready(300)
         load = held.enter_context(Load(settings, 0))
         top = options.top_rate or top_rate(worker, load, options.measure_seconds)
         print(f"The top rate is {top:.0f} runs a second; soaking at half for {options.seconds:g} s", flush=True)
