@@ -19,7 +19,7 @@ def refusing(shared):
 
 
 def explanation(rig, run_id):
-    return wait_for(lambda: [entry for entry in rig.events("run.not_stored") if entry["run"] == run_id])[0]
+    return wait_for(lambda: [entry for entry in rig.events("run.not_stored") if entry["run"] == run_id], PATIENCE)[0]
 
 
 def test_a_capped_start_that_cannot_be_recorded_is_consumed_with_a_dead_letter(shared, refusing):
