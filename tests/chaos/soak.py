@@ -15,6 +15,7 @@ from tests.chaos.evidence import settle
 from tests.chaos.load import APP, UNTHROTTLED, Load, heads_of
 from tests.support.fleet import Fleet
 from tests.support.services import named_services, scratch_settings
+from tests.support.waiting import wait_for
 
 # How far the end may lie above the beginning. Pools open a thread or a connection when a burst first needs one.
 ALLOWED_GROWTH = {"memory_mb": 10, "threads": 3, "descriptors": 6}
@@ -95,6 +96,7 @@ def main():
         load = held.enter_context(Load(settings, 0))
         top = options.top_rate or top_rate(worker, load, options.measure_seconds)
         print(f"The top rate is {top:.0f} runs a second; soaking at half for {options.seconds:g} s", flush=True)
+        wait_for(lambda: load.sent - finished(worker) < top + 50, 600, what="the measuring's backlog", interval=1)
         load.set_rate(top / 2)
         samples, began, sent_before = [], time.monotonic(), load.sent
         while (elapsed := time.monotonic() - began) < options.seconds:
