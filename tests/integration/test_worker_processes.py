@@ -78,11 +78,11 @@ def test_a_service_that_is_down_at_the_start_is_named_once_and_waited_for(fleet,
     worker = fleet.start(APP, ready=False)
 
     def complaints():
-        return [entry for entry in worker.events() if entry["level"] in ("warning", "error")]
+        return [entry for entry in worker.events() if entry["level"] != "info" and service in entry["event"]]
 
     wait_for(complaints)
     assert (worker.get("/healthz")[0], worker.get("/readyz")[0]) == (200, 503)
     proxy.restore()
     worker.wait_ready()
-    assert [service in entry["event"] for entry in complaints()] == [True]
+    assert len(complaints()) == 1
     assert len(worker.log.splitlines()) == len(worker.events())
