@@ -52,7 +52,7 @@ def check_orders(sent: int, orders: Sequence[Head], interrupted: Sequence[Head])
 def check_steps(sent: int, executed: Receipts, recorded: Receipts, interrupted: Collection[str]) -> list[Check]:
     # Each execution has a receipt of its own, so the journal must hold the last one, and only that.
     repeated = [step for step, receipts in recorded.items() if list(receipts) != list(executed.get(step, ())[-1:])]
-    again = [key for (key, _), receipts in executed.items() if len(receipts) > 1]
+    again = [key for (key, _), receipts in executed.items() for _ in receipts[1:]]
     executions = sum(map(len, executed.values()))
     return [
         Check(
