@@ -428,6 +428,7 @@ components:
             - RUN_NOT_FOUND
             - QUERY_FAILED
             - TRIGGER_FAILED
+            - HISTORY_LOST
             - LOOP_DETECTED
           x-error-message:
             type: string

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar, TypeVarTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from headrace.broker.options import Options
@@ -43,6 +43,7 @@ class Admin:
         self.outage = Outage(self.options)
         self.prefix = settings.kafka.topic_prefix
         self._clients: dict[str, AdminClient] = {}
+        self._offset_readers: dict[str, Consumer] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         # Not the loop's own executor: an outage must not use up the threads that others rely on.
@@ -73,6 +74,7 @@ class Admin:
         # Destroying a client joins its threads, which is why the event loop does not do it.
         with self._lock:
             self._clients.clear()
+            self._offset_readers.clear()
 
     @property
     def client(self) -> AdminClient:
@@ -179,19 +181,36 @@ class Admin:
             offsets[each.topic, each.partition] = found.offset
         return offsets
 
-    def commits(self, groups: Iterable[str]) -> dict[str, dict[tuple[str, int], int]]:
-        """Per group, the committed offset of each topic and partition that has one."""
-        answers = self.ask_groups(
-            groups,
-            lambda client, group, seconds: client.list_consumer_group_offsets(
-                [ConsumerGroupTopicPartitions(group)], request_timeout=seconds
-            ),
-        )
-        commits = {}
-        for group, found in answers.items():
-            listed = [] if isinstance(found, KafkaError) else found.topic_partitions
-            commits[group] = {(each.topic, each.partition): each.offset for each in listed if each.offset >= 0}
+    def commits(self, counts: Mapping[str, int]) -> dict[str, dict[int, int]]:
+        """Per lane, the committed offset of each partition that has one.
+
+        A consumer that never joins asks for them. librdkafka's admin request for the same crashes the process
+        if the group's coordinator has just moved, as it does whenever a broker restarts.
+        """
+        readers = {lane: self._offset_reader(self.group(lane)) for lane in counts}
+        deadline, commits = time.monotonic() + TIMEOUT_SECONDS, {}
+        for lane, reader in readers.items():
+            wanted = [TopicPartition(self.topic(lane), index) for index in range(counts[lane])]
+            try:
+                found = reader.committed(wanted, timeout=max(deadline - time.monotonic(), 1.0))
+                failure = next((each.error for each in found if each.error), None)
+            except KafkaException as error:
+                failure = error.args[0]
+            # Unread, its error events would pile up.
+            reader.poll(0)
+            if failure is not None:
+                raise self.problem(failure, f"the group {self.group(lane)}")
+            commits[lane] = {each.partition: each.offset for each in found if each.offset >= 0}
         return commits
+
+    def _offset_reader(self, group: str) -> Consumer:
+        with self._lock:
+            if self._closed.is_set():
+                raise Unavailable("the connection to Kafka was closed")
+            if group not in self._offset_readers:
+                config = self.options.admin() | {"group.id": group, "enable.auto.commit": False}
+                self._offset_readers[group] = self.options.create(Consumer, config | {"error_cb": self.outage.note})
+            return self._offset_readers[group]
 
     def members(self, groups: Iterable[str]) -> dict[str, list[Any]]:
         answers = self.ask_groups(
@@ -203,12 +222,12 @@ class Admin:
         return self.bounds(self.partition_counts([lane])).get(lane, {})
 
     def unread(self, lane: str) -> dict[int, range]:
-        group, topic = self.group(lane), self.topic(lane)
+        counts = self.partition_counts([lane])
         # Commits first: read later, one could be past the end that was seen.
-        committed = self.commits([group])[group]
+        committed = self.commits(counts).get(lane, {})
         return {
-            partition: range(first_unread(committed.get((topic, partition)), log), log.stop)
-            for partition, log in self.offsets(lane).items()
+            partition: range(first_unread(committed.get(partition), log), log.stop)
+            for partition, log in self.bounds(counts).get(lane, {}).items()
         }
 
 

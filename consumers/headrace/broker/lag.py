@@ -12,9 +12,9 @@ from headrace.model.lag import GroupMember, PartitionLag
 def lag(admin: Admin, lanes: Sequence[str], ages: bool) -> list[PartitionLag]:
     counts = admin.partition_counts(lanes)
     # Commits first: read later, one could be past the end that was seen.
-    commits = admin.commits(admin.group(lane) for lane in counts)
+    commits = admin.commits(counts)
     logs = {(lane, index): log for lane, each in admin.bounds(counts).items() for index, log in each.items()}
-    committed = {(lane, index): commits[admin.group(lane)].get((admin.topic(lane), index)) for lane, index in logs}
+    committed = {(lane, index): commits[lane].get(index) for lane, index in logs}
     unread = {place: range(first_unread(committed[place], log), log.stop) for place, log in logs.items()}
     owners = {
         (lane, index): member.client_id

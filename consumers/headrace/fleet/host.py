@@ -24,6 +24,7 @@ from headrace.model.settings import Settings
 from headrace.model.tracing import export_traces, flush_traces
 from headrace.sdk.app import Catalog
 from headrace.sdk.steps import running_step
+from headrace.store.connection import Outage
 from headrace.store.database import Document
 from headrace.store.mongo import MongoDatabase
 from headrace.store.store import Store
@@ -45,7 +46,8 @@ class Host:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         configure_logging(settings, name_the_step)
         export_traces()
-        store = Store(MongoDatabase(settings, patient=True))
+        self._outage = Outage()
+        store = Store(MongoDatabase(settings, patient=True, outage=self._outage))
         self.base = Base(settings, catalog, store, KafkaBroker(settings), secrets.token_hex(5), time.monotonic)
         self.core = Core(self.base, ThreadPool)
         self._loop_thread = threading.get_ident()
@@ -94,7 +96,7 @@ class Host:
 
     async def _keep_alive(self, about: Callable[[], Document]) -> None:
         process = {"host": socket.gethostname(), "pid": os.getpid()}
-        store = Store(MongoDatabase(self.base.settings, patient=True))
+        store = Store(MongoDatabase(self.base.settings, patient=True, outage=self._outage))
 
         def report() -> Document:
             load = {"cpu_seconds": time.process_time(), "loop_delay_seconds": self._loop_delay}

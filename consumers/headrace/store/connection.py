@@ -1,6 +1,7 @@
 """Connecting to MongoDB, and telling an outage from a refusal."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -109,13 +110,36 @@ def describe(error: BaseException) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else type(error).__name__
 
 
+class Outage:
+    """One line when it begins and one when it ends, however many connections and threads meet it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._since: float | None = None
+        self._held_up = 0
+
+    def holds_up(self, error: BaseException) -> None:
+        with self._lock:
+            self._held_up += 1
+            if self._since is None:
+                self._since = time.monotonic()
+                log.warning("mongodb_unavailable", cause=describe(error), action="retrying until it answers")
+
+    def lets_go(self, answered: bool) -> None:
+        """Reads may work while writes fail, so the outage ends with the last request that it held up."""
+        with self._lock:
+            self._held_up -= 1
+            if answered and self._since is not None and not self._held_up:
+                log.info("mongodb_recovered", after_seconds=round(time.monotonic() - self._since, 1))
+                self._since = None
+
+
 class Patience:
     """Runs requests through outages, or turns an outage into Unavailable."""
 
-    def __init__(self, *, patient: bool) -> None:
+    def __init__(self, *, patient: bool, outage: Outage | None = None) -> None:
         self._patient = patient
-        self._down_since: float | None = None
-        self._waiting = 0
+        self._outage = outage or Outage()
 
     async def __call__(self, request: Callable[[], Awaitable[T]], *, writes: bool = False) -> T:
         """An OperationFailure that comes out of this is permanent."""
@@ -123,7 +147,7 @@ class Patience:
         # One connection can die silently while the server lives. The wait doubles, so a slow query gets through.
         answer_seconds = 10.0 if self._patient else 60.0
         pause_seconds = 0.05
-        waiting = False
+        waiting = answered = False
         try:
             while True:
                 try:
@@ -138,20 +162,12 @@ class Patience:
                         answer_seconds = min(answer_seconds * 2, _MAX_ANSWER_SECONDS)
                     if self._patient and not waiting:
                         waiting = True
-                        self._note_outage(error)
+                        self._outage.holds_up(error)
                 else:
-                    # Reads may work while writes fail, so the outage ends with the last request that it held up.
-                    if self._down_since is not None and self._waiting == waiting:
-                        log.info("mongodb_recovered", after_seconds=round(time.monotonic() - self._down_since, 1))
-                        self._down_since = None
+                    answered = True
                     return result
                 await asyncio.sleep(pause_seconds)
                 pause_seconds = min(pause_seconds * 2, _MAX_PAUSE_SECONDS)
         finally:
-            self._waiting -= waiting
-
-    def _note_outage(self, error: BaseException) -> None:
-        self._waiting += 1
-        if self._down_since is None:
-            self._down_since = time.monotonic()
-            log.warning("mongodb_unavailable", cause=describe(error), action="retrying until it answers")
+            if waiting:
+                self._outage.lets_go(answered)

@@ -26,6 +26,7 @@ from headrace.store.clock import ServerClock
 from headrace.store.connection import (
     DUPLICATE_KEY,
     PERMANENT,
+    Outage,
     Patience,
     close_client,
     close_stream,
@@ -56,11 +57,11 @@ class Status:
 
 
 class MongoDatabase:
-    def __init__(self, settings: Settings, *, patient: bool) -> None:
+    def __init__(self, settings: Settings, *, patient: bool, outage: Outage | None = None) -> None:
         self._client = open_client(settings.mongo.uri, "mongo.uri", patient=patient)
         _refuse_unsafe_options(self._client)
         self._database = self._client[settings.mongo.database]
-        self._patiently = Patience(patient=patient)
+        self._patiently = Patience(patient=patient, outage=outage)
         self._clock = ServerClock()
         self._written_at = Timestamp(0, 0)
         self._read_concern: Document = {"level": "majority"}
