@@ -12,11 +12,12 @@ import headrace
 from benchmarks.processes import HOST, BenchmarkError
 from benchmarks.results import Results
 from benchmarks.scenarios._http_server import Server, server
+from benchmarks.scenarios._tenant_app import APP
 from benchmarks.services import Namespace, namespace, services, worker
 from headrace.model.runs import order_at, scoped
 
 TARGET_RATIO = 2
-_APP, _WORKFLOW = "benchmarks.engines.headrace_app:app", "three_steps"
+_WORKFLOW = "three_steps"
 _WORKFLOWS = (_WORKFLOW, "fulfil", "refund", "newsletter")
 _WORKSPACES = ("acme", "globex", "initech", "umbrella", "hooli")
 _PERCENTAGES = {"COMPLETED": 85, "FAILED": 5, "WAITING": 5, "NOT_STARTED": 5}
@@ -49,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _seed(space: Namespace, total: int) -> None:
     """One real run, then copies of its head that the server makes, spread over twenty days."""
-    with worker(_APP, space), headrace.Client(**space.settings) as client:
+    with worker(APP, space), headrace.Client(**space.settings) as client:
         client.start(_WORKFLOW, 0, run_id="real").result(timeout=90)
     kinds = [(each, workflow, status) for each in _WORKSPACES for workflow in _WORKFLOWS for status in _PERCENTAGES]
     first = time.time_ns() // 1_000_000 - _HISTORY_MS - 3_600_000
