@@ -6,6 +6,9 @@ INSTALLED := .venv/.installed
 JOBS ?= 4
 PYTEST := $(BIN)/pytest -n $(JOBS) --durations 15
 
+# Tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help install demo lint test test-slow test-sharded bench chaos soak lock
 
 help: ## List these targets
@@ -52,5 +55,5 @@ $(BIN)/python:
 # pip does the installing because it obeys the mirror and certificate settings that users already have.
 $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/python
 	@echo "Installing the dependencies into .venv"
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement requirements.txt --editable .
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements.txt --editable .
 	@touch $@

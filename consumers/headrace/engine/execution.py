@@ -100,8 +100,9 @@ class Execution:
         for letter in letters:
             if letter.dedupe_id in self.seen:
                 continue
-            if letter.force and self.books.ended is None:
-                self._stop(letter.failure or CANCELLED, now, force=True)
+            # A run whose code has never run has nothing to clean up.
+            if letter.kind == "cancel" and self.books.ended is None and (letter.force or self.books.version is None):
+                self._stop(letter.failure or CANCELLED, now, letter.force)
             turn = self._turn
             if turn is None or (letter.is_message and (self._is_entity or self._main is None)):
                 self.unread.append(letter)

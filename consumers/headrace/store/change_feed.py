@@ -129,7 +129,8 @@ class ChangeFeed:
                         f"the source's user may not watch `{self.database}`: grant it the `read` role on that database"
                     ) from None
                 raise
-            token = stream.resume_token
+            # After a batch's last event the stream's token may be further on, and would not name that event.
+            token = event["_id"] if event else stream.resume_token
             return item or None, _bookmark(token["_data"], event) if token else place
 
         try:

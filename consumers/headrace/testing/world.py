@@ -157,7 +157,8 @@ class World:
 
         task = self.loop.create_task(call())
         self.loop.caller = task
-        await asyncio.wait([task, self._interruption], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [task, self._interruption]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._interruption.done():
             return task.result()
         task.cancel()

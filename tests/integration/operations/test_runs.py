@@ -28,7 +28,9 @@ def test_show_tells_steps_children_mail_and_the_wait(client, command, workspace)
     assert calls == [("step", "double", "completed"), ("child", "echo", "completed"), ("timer", "timer", "completed")]
     assert all(span["started"] <= span["ended"] for span in detail["timeline"])
     assert [(child["workflow"], child["status"]) for child in detail["children"]] == [("echo", "COMPLETED")]
-    wait_for(lambda: shown()["unread"] == [{"kind": "signal", "name": "unasked", "id": "s-1"}])
+    # A workflow's signals leave the inbox for the journal when they come, whether or not it waits for them.
+    wait_for(lambda: ("signal", "unasked") in [(span["kind"], span["name"]) for span in shown()["timeline"]])
+    wait_for(lambda: shown()["unread"] == [])
 
     command("signal", "a", "go", "true", "-w", workspace)
     assert run.result(30) == shown()["result"] == 42
