@@ -213,6 +213,14 @@ class Execution:
         return steps
 
     @property
+    def waits_for_events(self) -> bool:
+        """True if it asks for nothing, and time alone can change nothing."""
+        turn = self._turn
+        if turn is None or self._main is None or self.pending or turn.startable or self.abandoned:
+            return False
+        return turn.next_wake() is None and self._deadline() is None
+
+    @property
     def has_work(self) -> bool:
         """Whether another `tick` would start a message or a continuation."""
         return self._turn is not None and self._main is None and (bool(self.unread) or not self._is_entity)

@@ -137,6 +137,10 @@ class ActiveRun:
                 self._stopping = self._stopping or self._should_yield()
             if self._steps.ready:
                 self._act()
+            # The common case, between two steps: there is nothing more to look at until one ends.
+            quiet = not (self._effects or self._more_mail or self._stopping or self._steps.ready)
+            if quiet and self._steps.jobs and self.execution.waits_for_events:
+                return
         self.advance()
 
     def append_refused(self, reason: str) -> None:

@@ -120,7 +120,10 @@ def test_a_full_member_outlasts_the_poll_interval(run):
         member = lab.join(working=False, kafka__options=IMPATIENT)
         [first] = await member.take(1)
         # A full lane polls twice a second, so this is three poll intervals.
-        await wait_for_async(lambda: len(member.source._prefetch._records) >= prefetch.MAX_RECORDS + 18)
+        buffer = member.source._prefetch
+        await wait_for_async(lambda: not buffer.room)
+        full = len(buffer._records)
+        await wait_for_async(lambda: len(buffer._records) >= full + 18)
         assert member.source.owns(first)
 
     run(scenario)
