@@ -61,6 +61,8 @@ class Connection:
         # The thread and the loop take turns to poll, so these need no lock.
         self._reports: _Reports = []
         self._limit = 0
+        # The client never frees an exception that a callback raised, so there is one, and it keeps no frames.
+        self._enough = _Enough()
         self._threads_turn = threading.Event()
         self._threads_turn.set()
         self._closing = False
@@ -84,14 +86,14 @@ class Connection:
             offset = message.offset()
             self._reports.append((delivery, index, Position(message.partition(), -1 if offset is None else offset)))
         if len(self._reports) == self._limit:
-            raise _Enough
+            raise self._enough
 
     def _poll(self, seconds: float, limit: int) -> _Reports:
         self._reports, self._limit = [], limit
         try:
             self.producer.poll(seconds)
         except _Enough:
-            pass
+            self._enough.__traceback__ = self._enough.__context__ = None
         except KafkaException as error:
             self._on_error(error.args[0])
         return self._reports

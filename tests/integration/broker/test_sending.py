@@ -1,11 +1,13 @@
 """Every record that is sent is acknowledged or reported, also when a queue is full or Kafka is away."""
 
 import asyncio
+import gc
 
 import pytest
 from confluent_kafka.admin import NewTopic
 from structlog.testing import capture_logs
 
+from headrace.broker.reports import Delivery
 from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.records import Outgoing, Position, SendFailure
 from headrace.model.topics import BUTTON, DEAD_LETTER, MAIN, user_lane
@@ -129,3 +131,18 @@ def test_a_member_rejoins_after_an_outage_longer_than_its_session_and_can_close_
         await asyncio.wait_for(member.source.close(), 15)
 
     run(scenario, kafka__group_protocol=protocol)
+
+
+def test_the_outcomes_of_large_sends_are_freed(run):
+    def kept():
+        gc.collect()
+        return sum(isinstance(each, Delivery) for each in gc.get_objects())
+
+    async def scenario(lab):
+        before = kept()
+        for _ in range(10):
+            await lab.send(2500, BUTTON)
+        # The last may still be on the reporting thread.
+        assert kept() - before <= 1
+
+    run(scenario)
