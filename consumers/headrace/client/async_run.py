@@ -40,17 +40,17 @@ class AsyncRun(Generic[Result]):
 
     async def result(self, timeout: Duration | None = None) -> Result:
         """Raises RunFailed if the run failed or was cancelled, and TimeoutError if it has not ended in time."""
-        store, key = self._connection.store, self._key
+        connection, key = self._connection, self._key
         async with _within(timeout, f"run {self.run_id} has not ended"):
             while True:
-                await self._connection.waiters.ended(key)
-                head, ending = await asyncio.gather(store.heads.get(key), store.journal.ending(key))
-                if head is not None and head.error is not None:
-                    raise RunFailed(head.error.code, head.error.message)
-                if ending is not None and ending.status is Status.COMPLETED:
-                    value: Result = (self._codec.decode if self._codec else payloads.decode)(ending.result)
+                await connection.waiters.ended(key)
+                result, error, expired = await connection.outcomes.of(key)
+                if result is not None:
+                    value: Result = (self._codec.decode if self._codec else payloads.decode)(result)
                     return value
-                if head is None or head.expiring:
+                if error is not None:
+                    raise RunFailed(error.code, error.message)
+                if expired:
                     raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention")
 
     async def describe(self) -> RunDescription:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 from headrace.broker.ports import Broker
+from headrace.client.outcomes import Outcomes
 from headrace.client.waiters import Waiters
 from headrace.model.errors import BadInput, Code, ConfigError, Unavailable
 from headrace.model.messages import Message, RowMessage, encode_message
@@ -40,6 +41,7 @@ class Connection:
         self.store = Store(database)
         self.broker = broker
         self.waiters = Waiters(self.store)
+        self.outcomes = Outcomes(self.store)
         self.stamps = Stamps(secrets.token_hex(5))
         self.census = Census(database)
         self.send_seconds = _SEND_SECONDS

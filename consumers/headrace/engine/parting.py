@@ -9,9 +9,20 @@ _PARKERS_KEPT = 200
 
 
 def parting(
-    execution: Execution, *, mail: int, unfinished: bool, saved: bool, slow: bool, worker: str, now: int
+    execution: Execution,
+    *,
+    mail: int,
+    unfinished: bool,
+    saved: bool,
+    slow: bool,
+    worker: str,
+    now: int,
+    last: int | None,
 ) -> Release:
-    """`unfinished` says that it has work to do now; `saved` that its state was saved while it was owned."""
+    """`unfinished` says that it has work to do now; `saved` that its state was saved while it was owned.
+
+    `last` is the page of its ending.
+    """
     head, books = execution.head, execution.books
     version = books.version if books.version != head.version else None
     capped = books.capped is not None or (books.ended is not None and head.attempt > execution.max_attempts)
@@ -19,7 +30,10 @@ def parting(
     if unfinished:
         return Release(Status.ENQUEUED, head.epoch, None, due=now, version=version, attempt=reset if saved else None)
     if books.ended is not None:
-        return Release(books.ended.status, head.epoch, mail, attempt=reset, version=version, error=books.ended.failure)
+        status, error = books.ended.status, books.ended.failure
+        return Release(
+            status, head.epoch, mail, attempt=reset, version=version, error=error, last=None if error else last
+        )
     if execution.parked is not None:
         # Whole seconds, so that runs parked together share an update.
         old = head.parked or Parked(now - now % 1000, ())

@@ -13,7 +13,7 @@ from headrace.fleet.lane import Lane
 from headrace.fleet.outbox import Outbox
 from headrace.fleet.postman import Postman
 from headrace.fleet.run_steps import RunSteps
-from headrace.model.journal import Effect, Entry, LeaveLock, Page, Phase
+from headrace.model.journal import Effect, Ended, Entry, LeaveLock, Page, Phase
 from headrace.model.runs import Head, Release
 from headrace.store.inbox import Unread
 from headrace.store.journal import Draft, draft
@@ -50,6 +50,7 @@ class ActiveRun:
         self.seq = seq
         # The page of the latest save; all before it can go.
         self.saved_seq = head.base
+        self._last_seq: int | None = None
         self.releasing = False
         self.gone = False
         self._stopping = False
@@ -154,10 +155,11 @@ class ActiveRun:
     def _stored(self, seq: int, entries: Sequence[Entry], saves: bool) -> None:
         if saves:
             self.saved_seq = max(self.saved_seq, seq)
-        if seq >= self.head.outbox:
-            for entry in entries:
-                if isinstance(entry, Effect | Phase):
-                    self._effects.append(entry)
+        for entry in entries:
+            if type(entry) is Ended:
+                self._last_seq = seq
+            elif isinstance(entry, (Effect, Phase)) and seq >= self.head.outbox:
+                self._effects.append(entry)
 
     def _should_yield(self) -> bool:
         generations = self.execution.books.generation - self._generation
@@ -281,6 +283,7 @@ class ActiveRun:
             slow=slow,
             worker=base.parker,
             now=now,
+            last=self._last_seq,
         )
         if saved or self._outbox_seq != head.outbox:
             release = release._replace(base=self.saved_seq if saved else None, outbox=self._outbox_seq)

@@ -108,6 +108,8 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     # The first journal document that still counts, and the first whose effects may be undone.
     base: int = 0
     outbox: int = 0
+    # The page that holds a completed run's result.
+    last: int | None = None
     retries: int = 0
     error: Failure | None = None
     ended: int | None = None
@@ -131,6 +133,7 @@ class Release(NamedTuple):
     error: Failure | None = None
     base: int | None = None
     outbox: int | None = None
+    last: int | None = None
 
 
 def escape(name: str) -> str:

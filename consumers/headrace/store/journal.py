@@ -88,6 +88,15 @@ class Journal:
     async def ending(self, key: str) -> Ended | None:
         return await self._last(key, {"entries": {"$exists": True}}, Ended)
 
+    async def endings(self, last_seqs: Mapping[str, int]) -> dict[str, Ended]:
+        """Of runs whose last pages are known."""
+        if not last_seqs:
+            return {}
+        ids = [page_id(key, seq) for key, seq in last_seqs.items()]
+        found = await self._database.find(JOURNAL, {"_id": {"$in": ids}})
+        pages = ((document["_id"].rpartition("/")[0], _page(document)) for document in found)
+        return {key: entry for key, page in pages for entry in page.entries if isinstance(entry, Ended)}
+
     async def last_saved(self, key: str, base: int) -> Saved | None:
         return await self._last(key, {"saved": True}, Saved, base)
 
