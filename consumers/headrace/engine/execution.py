@@ -221,6 +221,10 @@ class Execution:
         return turn.next_wake() is None and self._deadline() is None
 
     @property
+    def waits_for_signal(self) -> bool:
+        return self._turn is not None and any(self._turn.waits.values())
+
+    @property
     def has_work(self) -> bool:
         """Whether another `tick` would start a message or a continuation."""
         return self._turn is not None and self._main is None and (bool(self.unread) or not self._is_entity)

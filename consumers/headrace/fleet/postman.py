@@ -12,6 +12,7 @@ from headrace.model.letters import Delivery, Letter, Reply
 from headrace.model.runs import CANCELLED, FINISHED, Failure, Status, failure
 from headrace.store.inbox import PAGE, mail_id
 
+_BETWEEN_BATCHES_MS = 50
 _FINISHED = Failure(Code.RUN_FINISHED.value, "The run has ended")
 _NOT_FOUND = Failure(Code.RUN_NOT_FOUND.value, "No run with that id was started within a day")
 
@@ -30,13 +31,25 @@ class Postman:
         self.scheduler = Scheduler(base, self.attend)
         # Tells this worker's own runs their mail counts.
         self.notice: Callable[[str, int], None] = lambda key, count: None
+        self._delivering = 0
+        self._delivered_at = 0
         self._post = Batched(base.tasks, self._insert_and_ring)
         # Apart from posting, because it may have to wait for Kafka.
         self._attend = Batched(base.tasks, self._attend_to)
 
+    @property
+    def busy(self) -> bool:
+        """Whether mail is coming in one batch after another."""
+        return bool(self._delivering) or self._base.now() - self._delivered_at < _BETWEEN_BATCHES_MS
+
     async def deliver(self, deliveries: Sequence[Delivery]) -> None:
         """When it returns, every letter is stored and its run knows, or it has been refused."""
-        rung = await self._post(deliveries)
+        self._delivering += 1
+        try:
+            rung = await self._post(deliveries)
+        finally:
+            self._delivering -= 1
+            self._delivered_at = self._base.now()
         if rung.refused:
             await self._dead_letters.bury(
                 [

@@ -20,6 +20,8 @@ from headrace.store.journal import Draft, draft
 
 # A shorter wait costs less than letting go and coming back.
 _LINGER_MS = 50
+# How long a new run may stay for its signal, while mail is streaming in and its lane has room.
+_SIGNAL_LINGER_MS = 2000
 # On a crowded lane a run yields after this many outcomes, or after a tenth as many that took this long.
 _SLICE = 100
 _SLICE_MS = 10_000
@@ -254,10 +256,19 @@ class ActiveRun:
         now = self.base.now()
         pressing = bool(self._steps.ready) or execution.has_work or (wake is not None and wake - now <= _LINGER_MS)
         busy = self._outbox_busy or self._reading_mail or (bool(self._steps.jobs) and not ended)
-        if self._forced or (not busy and (self._stopping or not pressing)):
+        if not (busy or pressing or self._stopping) and self._signal_may_be_near(now):
+            self._set_timer(now + _LINGER_MS, now)
+        elif self._forced or (not busy and (self._stopping or not pressing)):
             self._release(busy or pressing or (self._more_mail and not execution.unread), now)
         elif not self._stopping and (at := now if execution.has_work else wake) is not None:
             self._set_timer(at, now)
+
+    def _signal_may_be_near(self, now: int) -> bool:
+        """A signal often follows its start, and a release and a claim cost several times the rest of such a run."""
+        if self.head.epoch > 1 or not self.execution.waits_for_signal or now - self._since > _SIGNAL_LINGER_MS:
+            return False
+        capacity = self.lane.capacity
+        return self._keeper.postman.busy and capacity.runs <= capacity.slots // 2
 
     def _set_timer(self, at: int, now: int) -> None:
         if self._timer is None or at != self._timer_at:

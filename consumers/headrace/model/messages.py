@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 
 from headrace.model import records
 from headrace.model.errors import BadInput, Code
-from headrace.model.payloads import NULL, check_limits, check_name
+from headrace.model.payloads import MAX_NAME_BYTES, NULL, check_limits, check_name
 from headrace.model.records import Record
 
 FORMAT = 1
@@ -219,16 +219,18 @@ def _check_format(version: int) -> None:
 def _check_names(message: Message | RowMessage) -> None:
     for name in _NAME_FIELDS[type(message)]:
         value = getattr(message, name)
-        if value is not None:
+        # Nearly every name passes the quick test, and this runs for every record.
+        if value is not None and not (type(value) is str and 0 < len(value) <= MAX_NAME_BYTES and value.isascii()):
             check_name(value, f"`{name}`")
     for workflow in getattr(message, "cause", ()):
         check_name(workflow, "a name in `cause`")
 
 
 def _check_row(row: Row | RowMessage) -> None:
-    for name, value in (("row_id", row.row_id), ("event", row.event)):
-        if value is None:
-            raise BadInput(Code.INVALID_MESSAGE, f"Object missing required field `{name}`")
-    for name, image in (("row", row.row), ("before", row.before)):
-        if memoryview(image)[0] not in b"{n":
-            raise BadInput(Code.INVALID_MESSAGE, f"`{name}` must be an object or null")
+    if row.row_id is None or row.event is None:
+        missing = "row_id" if row.row_id is None else "event"
+        raise BadInput(Code.INVALID_MESSAGE, f"Object missing required field `{missing}`")
+    if bytes(row.row)[0] not in b"{n":
+        raise BadInput(Code.INVALID_MESSAGE, "`row` must be an object or null")
+    if bytes(row.before)[0] not in b"{n":
+        raise BadInput(Code.INVALID_MESSAGE, "`before` must be an object or null")

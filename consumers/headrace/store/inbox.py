@@ -56,13 +56,17 @@ class Inbox:
         return (await self._database.insert(MAIL, documents, ordered=True)).refused
 
     async def ring(self, keys: Collection[str]) -> None:
-        """Raise the mail counts, and then make waiting runs due.
+        """Raise the mail counts, and make waiting runs due.
 
-        A release before the first update is caught by the second, and one after it misses its count.
+        A release before the first update is caught by the second, and one after it misses its count. A run that
+        is claimed between the two gets neither, and reads its inbox after the claim.
         """
-        runs = {"_id": {"$in": list(keys)}}
-        wake = {"$set": {"status": Status.ENQUEUED.value, "due": self._database.now_ms()}}
-        updates = [Update(runs, {"$inc": {"mail": 1}}), Update({**runs, "status": Status.WAITING.value}, wake)]
+        runs, count = {"_id": {"$in": list(keys)}}, {"$inc": {"mail": 1}}
+        wake = {"$set": {"status": Status.ENQUEUED.value, "due": self._database.now_ms()}, **count}
+        updates = [
+            Update({**runs, "status": {"$ne": Status.WAITING.value}}, count),
+            Update({**runs, "status": Status.WAITING.value}, wake),
+        ]
         await self._database.update(RUNS, updates)
 
     async def unread(self, keys: Collection[str], *, messages_only: bool = False) -> dict[str, Unread]:
