@@ -26,6 +26,7 @@ lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/lint-imports
 
 test: lint ## Lint, then test against a real Kafka, MongoDB and Chromium
+	$(BIN)/python -m tests.support.browser
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the tests that take too long for CI

@@ -1,24 +1,15 @@
 """A `headrace serve` process, and a browser to point at it."""
 
 import os
-import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx
-import pytest
 
 from headrace.web.paths import to_segment
 from tests.support.fleet import Worker
 from tests.support.processes import HEADRACE, environment
 from tests.support.waiting import wait_for
-
-_BROWSERS = (
-    "chromium",
-    "chromium-browser",
-    "google-chrome",
-    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
-)
 
 
 @dataclass
@@ -61,25 +52,3 @@ def start(api, workspace, workflow, input=None, **fields):
 def reach(api, path, status):
     """The run, once it has that status."""
     return wait_for(lambda: (run := api.get(path).json())["status"] == status and run, what=lambda: api.get(path).text)
-
-
-def find_chromium():
-    found = next(filter(None, map(shutil.which, (os.environ.get("CHROMIUM", ""), *_BROWSERS))), None)
-    if found is None:
-        pytest.fail(
-            "The console's tests need Chromium or Chrome. Run `sudo apt-get install chromium` (Debian), "
-            "`sudo dnf install chromium` (Fedora) or `brew install --cask google-chrome` (macOS), "
-            "or set CHROMIUM to a browser's executable.",
-            pytrace=False,
-        )
-    return found
-
-
-@contextmanager
-def chromium():
-    from playwright.sync_api import sync_playwright
-
-    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    executable = find_chromium()
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=quiet) as browser:
-        yield browser

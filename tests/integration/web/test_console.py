@@ -8,7 +8,8 @@ from confluent_kafka import Producer
 from playwright.sync_api import expect
 
 from tests.support import wait_for
-from tests.support.web import chromium, reach, start
+from tests.support.browser import chromium
+from tests.support.web import reach, start
 
 expect.set_options(timeout=60_000)
 
