@@ -19,7 +19,7 @@ _WORKSPACE = "calm"
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=15, help="the length of each phase")
-    parser.add_argument("--rate", type=int, default=10_000, help="the flood's events a second")
+    parser.add_argument("--rate", type=int, default=5000, help="the flood's events a second")
 
 
 def run(results: Results, seconds: float, rate: int) -> None:

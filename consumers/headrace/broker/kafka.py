@@ -17,6 +17,9 @@ from headrace.model.sizing import TopicPlan
 
 _RETRY_SECONDS = 1
 _WATCH_SECONDS = 5
+# With no linger, a large send leaves in thousands of tiny requests, and the broker's CPU becomes the limit.
+_BULK_FROM = 150
+_BULK_LINGER_MS = 10
 
 
 class KafkaBroker:
@@ -26,6 +29,7 @@ class KafkaBroker:
         self._settings = settings
         self._admin = Admin(settings)
         self._sender = Sender(self._admin)
+        self._bulk_sender = Sender(self._admin, _BULK_LINGER_MS)
         self._sources: list[KafkaSource] = []
         self._watch: asyncio.Task[None] | None = None
 
@@ -62,7 +66,8 @@ class KafkaBroker:
         return source
 
     async def send(self, records: Sequence[Outgoing], *, timeout_seconds: float = 30) -> list[Position | SendFailure]:
-        return await self._sender.send(records, timeout_seconds)
+        sender = self._bulk_sender if len(records) >= _BULK_FROM else self._sender
+        return await sender.send(records, timeout_seconds)
 
     async def unread(self, lane: str) -> dict[int, range]:
         return await self._admin.run(self._admin.unread, lane)
@@ -105,7 +110,9 @@ class KafkaBroker:
     async def close(self) -> None:
         if self._watch is not None:
             self._watch.cancel()
-        await asyncio.gather(self._sender.close(), *(source.close() for source in self._sources))
+        await asyncio.gather(
+            self._sender.close(), self._bulk_sender.close(), *(source.close() for source in self._sources)
+        )
         self._admin.close()
 
     async def _watch_partitions(self) -> None:

@@ -29,7 +29,6 @@ _COMMON: Config = {
     "metadata.max.age.ms": 900_000,
 }
 _PRODUCER: Config = {
-    "linger.ms": 0,
     "batch.size": BATCH_BYTES,
     "message.max.bytes": DEAD_LETTER_BYTES,
     "message.timeout.ms": 120_000,
@@ -89,8 +88,8 @@ class Options:
     def admin(self) -> Config:
         return self._merge({}, {})
 
-    def producer(self) -> Config:
-        return self._merge(_PRODUCER, _FIXED_PRODUCER)
+    def producer(self, linger_ms: int = 0) -> Config:
+        return self._merge(_PRODUCER | {"linger.ms": linger_ms}, _FIXED_PRODUCER)
 
     def consumer(self, group: str) -> Config:
         fixed = _FIXED_CONSUMER | {"group.id": group, "group.protocol": self.protocol}

@@ -17,8 +17,9 @@ _CLOSED = SendFailure("the connection to Kafka was closed")
 
 
 class Sender:
-    def __init__(self, admin: Admin) -> None:
+    def __init__(self, admin: Admin, linger_ms: int = 0) -> None:
         self._admin = admin
+        self._linger_ms = linger_ms
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._alone = asyncio.Lock()
@@ -104,7 +105,9 @@ class Sender:
                 self._connection = None
             if self._connection is None:
                 # Making a client reads certificates, which is too slow for the event loop.
-                self._connection = await self._admin.run(Connection, self._admin, asyncio.get_running_loop())
+                self._connection = await self._admin.run(
+                    Connection, self._admin, asyncio.get_running_loop(), self._linger_ms
+                )
             return self._connection
 
     def _unanswered(self, record: Outgoing) -> SendFailure:

@@ -54,7 +54,7 @@ class _Enough(Exception):
 
 
 class Connection:
-    def __init__(self, admin: Admin, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, admin: Admin, loop: asyncio.AbstractEventLoop, linger_ms: int) -> None:
         self.broken = False
         self._admin = admin
         self._loop = loop
@@ -66,7 +66,7 @@ class Connection:
         self._threads_turn = threading.Event()
         self._threads_turn.set()
         self._closing = False
-        self.producer = admin.options.create(Producer, admin.options.producer() | {"error_cb": self._on_error})
+        self.producer = admin.options.create(Producer, admin.options.producer(linger_ms) | {"error_cb": self._on_error})
         threading.Thread(target=self._watch, name="kafka-reports", daemon=True).start()
 
     def close(self) -> None:
