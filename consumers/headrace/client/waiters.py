@@ -116,7 +116,7 @@ class Waiters:
                             elif (unwanted := unwanted + 1) > _MANY:
                                 break
                             if len(self._waiting) > _MANY:
-                                break
+                                return
                 except TimeoutError:
                     return
                 finally:
