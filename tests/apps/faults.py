@@ -130,6 +130,17 @@ async def killer(ctx, gate=None):
     return await ctx.step(die, gate)
 
 
+@app.step
+def leave_quietly():
+    note("leaving")
+    os._exit(0)
+
+
+@app.workflow
+async def quitter(ctx):
+    await ctx.step(leave_quietly)
+
+
 @app.workflow
 async def wary(ctx):
     await ctx.step(mark, "before")

@@ -93,8 +93,9 @@ class Quarantine:
             if self._waiting and len(self._cells) < CELLS:
                 self._open_cell()
             if not await cell.run(group):
-                self._base.metrics.quarantine_deaths.inc()
-                log.warning("quarantine.died", runs=list(group)[:10])
+                if not self._draining:
+                    self._base.metrics.quarantine_deaths.inc()
+                    log.warning("quarantine.died", runs=list(group)[:10])
                 await self._base.store.workers.remove([cell.owner])
                 await self._core.recovery.recover(cell.owner)
                 return
@@ -132,7 +133,9 @@ class ProcessCell:
         try:
             self.owner, counts = await self._child.ask(request)
         except EOFError:
-            return await self._child.close(3) == 0 and bool(self.owner)
+            # Whatever its exit status: a step can end the process with 0 too.
+            await self._child.close(3)
+            return False
         self._base.metrics.add_counts(self._counts, counts)
         self._counts = counts
         return True

@@ -27,6 +27,11 @@ def test_the_workflow_can_handle_the_step_that_reached_the_cap(shared):
     assert shared.replica.alive
 
 
+def test_a_step_that_ends_its_process_with_status_0_reaches_the_cap_too(shared):
+    assert failure_of(shared.deliver("quitter", "quitter", 63)).code == CAPPED
+    assert shared.ledger.count("leaving", run="quitter") == 2
+
+
 def test_a_step_that_exhausts_memory_ends_only_its_own_process(shared):
     deaths = shared.replica.metric("headrace_quarantine_deaths_total")
     assert failure_of(shared.deliver("hoarder", "greedy", 64, input="600")).code == CAPPED
