@@ -10,6 +10,7 @@ from confluent_kafka.admin import NewPartitions, NewTopic  # type: ignore[attr-d
 from headrace.broker.admin import DENIED, TIMEOUT_SECONDS, Admin, Denied
 from headrace.broker.options import DEAD_LETTER_BYTES
 from headrace.model import topics
+from headrace.model.durations import DAY_MS
 from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.settings import Settings
 from headrace.model.sizing import TopicPlan
@@ -78,7 +79,7 @@ def _replicas(admin: Admin, settings: Settings) -> int:
 def _config(lane: str, replicas: int) -> dict[str, str]:
     config = {
         "cleanup.policy": "delete",
-        "retention.ms": str(topics.RETENTION_DAYS * 86_400_000),
+        "retention.ms": str(topics.RETENTION_DAYS * DAY_MS),
         # Two copies of every acknowledged record, where that still lets one broker restart.
         "min.insync.replicas": "2" if replicas >= _USUAL_REPLICAS else "1",
     }

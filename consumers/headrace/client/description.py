@@ -1,13 +1,13 @@
 """A run as callers see it."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
 from headrace.engine.admission import REMEDIES
 from headrace.engine.delivery import is_suspect
+from headrace.model.durations import to_datetime
 from headrace.model.runs import Failure, Head, Status
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _LAST_MS = 253_402_300_799_000
 
 
@@ -38,7 +38,7 @@ class RunDescription:
 
 
 def moment(time_ms: int | None) -> datetime | None:
-    return None if time_ms is None else _EPOCH + timedelta(milliseconds=min(time_ms, _LAST_MS))
+    return None if time_ms is None else to_datetime(min(time_ms, _LAST_MS))
 
 
 def describe(head: Head) -> RunDescription:

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from headrace.client.connection import Connection
 from headrace.client.doctor.stored import read_stored
+from headrace.model import topics
 from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.settings import Settings
 from headrace.model.topics import DEAD_LETTER
@@ -58,11 +59,11 @@ class Exporter:
         kafka = self._connection.kafka
         lanes = await kafka.lanes()
         rows, members, dead = await asyncio.gather(kafka.lag(lanes), kafka.members(lanes), kafka.offsets(DEAD_LETTER))
-        lag = {(_label(row.lane), str(row.partition)): row.lag for row in rows}
-        by_lane = {(_label(lane),): [row for row in rows if row.lane == lane] for lane in lanes}
+        lag = {(topics.label(row.lane), str(row.partition)): row.lag for row in rows}
+        by_lane = {(topics.label(lane),): [row for row in rows if row.lane == lane] for lane in lanes}
         lost = {lane: sum(row.lost for row in own) for lane, own in by_lane.items()}
         oldest = {lane: max((row.oldest_seconds or 0 for row in own), default=0) for lane, own in by_lane.items()}
-        sizes = {(_label(lane),): len(listed) for lane, listed in members.items()}
+        sizes = {(topics.label(lane),): len(listed) for lane, listed in members.items()}
         written = sum(offsets.stop for offsets in dead.values())
         return [
             _gauge("lag", "Unread messages", ["lane", "partition"], lag),
@@ -105,11 +106,6 @@ async def serve_export(settings: Settings) -> None:
     await connection.close()
     if not reading.cancelled():
         reading.result()
-
-
-def _label(lane: str) -> str:
-    """As workers label it."""
-    return lane.removeprefix("user:")
 
 
 def _keyed(values: Mapping[str, float]) -> dict[Sequence[str], float]:

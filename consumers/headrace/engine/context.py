@@ -4,7 +4,7 @@ import inspect
 import random
 import uuid
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ from headrace.engine.calls import All, Call, Race, Task, Window
 from headrace.engine.tickets import Section, Tickets
 from headrace.engine.turn import UNTYPED, ChildCall, SignalWait, StepCall, Timer, Turn
 from headrace.model import payloads
-from headrace.model.durations import Duration, to_ms
+from headrace.model.durations import Duration, to_datetime, to_ms
 from headrace.model.errors import BadInput, Code, HeadraceError
 from headrace.model.journal import OnConflict, Phase, Send, StartChild
 from headrace.model.letters import Letter
@@ -23,8 +23,6 @@ from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
 from headrace.sdk.codec import Codec
 from headrace.sdk.locks import Lock
 from headrace.sdk.steps import StepDefinition
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Continue(BaseException):
@@ -130,7 +128,7 @@ class RunContext:
 
     def now(self) -> datetime:
         turn = self._turn
-        return _EPOCH + timedelta(milliseconds=turn.fact(turn.next_key("@now", acts=False), turn.now))
+        return to_datetime(turn.fact(turn.next_key("@now", acts=False), turn.now))
 
     @cached_property
     def _chance(self) -> random.Random:

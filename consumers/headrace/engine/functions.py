@@ -1,7 +1,6 @@
 """Users' code that runs outside any run: trigger functions and queries. Calls name their code, so they can travel."""
 
 import inspect
-from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -9,14 +8,13 @@ from msgspec import Struct
 
 from headrace.engine.programs import describe
 from headrace.model import payloads
+from headrace.model.durations import to_datetime
 from headrace.model.errors import BadInput, Code
 from headrace.model.records import Record
 from headrace.model.runs import Failure, failure
 from headrace.model.topics import kafka_topic
 from headrace.sdk.app import Catalog
 from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class When(Struct, array_like=True, tag=True, gc=False):
@@ -107,7 +105,7 @@ def _identify(trigger: OnTopic, call: Identify) -> tuple[str, str | None]:
         topic=kafka_topic(record.lane, ""),
         partition=record.partition,
         offset=record.offset,
-        timestamp=_EPOCH + timedelta(milliseconds=record.timestamp_ms),
+        timestamp=to_datetime(record.timestamp_ms),
     )
     workspace = _name(trigger.workspace(given), "workspace") if callable(trigger.workspace) else trigger.workspace
     return workspace, None if trigger.run_id is None else _name(trigger.run_id(given), "run_id")

@@ -23,7 +23,7 @@ from headrace.model.messages import Start
 from headrace.model.meters import hard_meter
 from headrace.model.records import Outgoing, Record
 from headrace.model.runs import STORED_FORMAT, Failure, Head, Status, failure, scoped
-from headrace.model.topics import BATCH, BUTTON, ROUTER, resume_lane
+from headrace.model.topics import BATCH, BUTTON, ROUTER, label, resume_lane
 from headrace.sdk.steps import chain_of
 
 log = structlog.get_logger()
@@ -91,7 +91,7 @@ class Admitter:
             if lane is not None and arrival.place is not None:
                 lane.free(arrival.place)
         if stored is not None:
-            base.metrics.accepted.labels(arrivals[0].record.lane.removeprefix("user:")).inc(len(stored.fresh))
+            base.metrics.accepted.labels(label(arrivals[0].record.lane)).inc(len(stored.fresh))
         await self._bury(heads, by_key, stored.refused if stored else {})
         # Duplicates too: the worker that stored the head may have died before it looked.
         await runs.postman.attend(unread)

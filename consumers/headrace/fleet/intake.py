@@ -17,6 +17,7 @@ from headrace.fleet.dead_letters import DeadLetters
 from headrace.fleet.lane import Lane
 from headrace.fleet.runs import Runs
 from headrace.fleet.tasks import wait_for_event
+from headrace.model import topics
 from headrace.model.errors import BadInput
 from headrace.model.letters import Delivery, Letter
 from headrace.model.messages import Cancel, Query, Resume, Start, decode_message, delivery_attempt, message_id
@@ -69,16 +70,17 @@ class Intake:
         self.lane = lane
         self._suspects = suspects
         self._translate = translate or self._decode
-        self._storing = asyncio.Lock()
+        # Held from storing a batch until it may be committed.
+        self.storing = asyncio.Lock()
 
     async def run(self) -> None:
         while True:
             records = deque(await self.source.read(BATCH))
             await self._base.refresh_policy()
-            counter = self._base.metrics.messages.labels(records[0].lane.removeprefix("user:"))
+            counter = self._base.metrics.messages.labels(topics.label(records[0].lane))
             work = deque(await self._translate(list(records)))
             while records:
-                async with self._storing:
+                async with self.storing:
                     await self._store(self._take(work))
                     handled = []
                     while records and not (work and records[0] is work[0][0]):
@@ -91,17 +93,12 @@ class Intake:
                     await self._base.refresh_policy()
                     work = deque(each for each in work if self.source.owns(each[0]))
 
-    async def stop(self, task: asyncio.Task[None]) -> None:
-        """End the task that runs this, between two batches."""
-        async with self._storing:
-            task.cancel()
-
     async def offer_parked(self, heads: Sequence[Head]) -> None:
         """Claim those that there is room for. The rest stay parked until the next look."""
         batch = _Batch()
         for head in heads:
             self._plan_resume(head, batch, self._base.now())
-        async with self._storing:
+        async with self.storing:
             await self._store(batch)
 
     async def _decode(self, records: Sequence[Record]) -> list[tuple[Record, Work]]:

@@ -13,7 +13,6 @@ from headrace.model.records import Outgoing
 from headrace.model.topics import DEAD_LETTER, ROWS
 from headrace.store.change_feed import CAUSE, Bookmark, Change, Gap
 
-HISTORY_LOST = "HISTORY_LOST"
 _MARKER = "#"
 _MAX_CAUSES = 100
 _SHOWN_CHARACTERS = 300
@@ -59,7 +58,7 @@ class RowEvents:
         since, until = (datetime.fromtimestamp(ms / 1000, UTC).isoformat(timespec="seconds") for ms in gap)
         explanation = f"changes to {self._worksheet} from {since} until {until} left the oplog before they were read"
         value = msgspec.json.encode({"worksheet": self._worksheet, "lost_from": since, "lost_until": until})
-        headers = {records.ERROR_CODE: HISTORY_LOST.encode(), records.ERROR_MESSAGE: explanation.encode()}
+        headers = {records.ERROR_CODE: Code.HISTORY_LOST.encode(), records.ERROR_MESSAGE: explanation.encode()}
         return Outgoing(DEAD_LETTER, self._worksheet.encode(), value, headers)
 
     def _outline(self, change: Change, place: Bookmark) -> RowMessage:

@@ -21,13 +21,13 @@ from headrace.fleet.scheduler import POLL_SECONDS
 from headrace.fleet.schedules import Schedules
 from headrace.fleet.topic_lanes import topic_lanes
 from headrace.model import topics
+from headrace.model.durations import DAY_MS
 from headrace.store.database import Document
 from headrace.store.schema import grouped
 
 log = structlog.get_logger()
 
 WorkerRole = Literal["all", "consumer", "router"]
-_DAY_MS = 86_400_000
 # Past this commit time, lanes take fewer runs in proportion.
 _SLOW_COMMIT_SECONDS = 0.5
 _FEWEST_SLOTS = 10
@@ -43,9 +43,10 @@ class Worker:
         self._sandbox = sandbox
         self._admitter = Admitter(self.base, core.runs, core.dead_letters)
         self._queries = Queries(self.base, sandbox)
-        self._intakes: dict[str, tuple[Intake, asyncio.Task[None]]] = {}
+        self._intakes: dict[str, Intake] = {}
         self._rows = RowLanes(self.base, core.dead_letters, sandbox)
-        self._row_tasks: list[tuple[asyncio.Lock, asyncio.Task[None]]] = []
+        # Each lane's task, with the lock that it holds while a batch is half stored.
+        self._readers: list[tuple[asyncio.Lock, asyncio.Task[None]]] = []
         user_lanes = topic_lanes(self.base, core.dead_letters, sandbox)
         self._topics = [each for each in user_lanes if self.serves(each.name)]
         self._chores: list[asyncio.Task[None]] = []
@@ -77,7 +78,7 @@ class Worker:
             self._open_lane(name)
         for name in filter(self.serves, topics.ROW_LANES):
             busy = asyncio.Lock()
-            self._row_tasks.append((busy, base.tasks.spawn(self._rows.serve(self.subscribe(name), name, busy))))
+            self._readers.append((busy, base.tasks.spawn(self._rows.serve(self.subscribe(name), name, busy))))
         base.control = self.sources.get(topics.CONTROL)
         for topic in self._topics:
             self._open_lane(topic.name, topic.translate, await topic.first_offsets())
@@ -97,11 +98,8 @@ class Worker:
         self.core.stop_starting()
         with suppress(TimeoutError):
             async with asyncio.timeout(max(1.0, min(5.0, base.settings.drain_seconds))):
-                await asyncio.gather(
-                    *(intake.stop(task) for intake, task in self._intakes.values()),
-                    *(_cancel_when_free(busy, task) for busy, task in self._row_tasks),
-                )
-        for task in (*self._chores, *(task for _, task in (*self._intakes.values(), *self._row_tasks))):
+                await asyncio.gather(*(_cancel_when_free(busy, task) for busy, task in self._readers))
+        for task in (*self._chores, *(task for _, task in self._readers)):
             task.cancel()
         closing = asyncio.gather(*(source.close() for source in self.sources.values()))
         await self.core.drain(max(0.0, deadline - base.monotonic()))
@@ -110,7 +108,7 @@ class Worker:
 
     def about(self) -> Document:
         """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
-        lanes = [intake.lane for intake, _ in list(self._intakes.values()) if intake.lane is not None]
+        lanes = [intake.lane for intake in list(self._intakes.values()) if intake.lane is not None]
         return {
             "role": self.role,
             "commit_seconds": self.core.runs.commit_seconds,
@@ -123,7 +121,7 @@ class Worker:
 
     def subscribe(self, name: str, lane: Lane | None = None, first_offsets: Mapping[int, int] | None = None) -> Source:
         base = self.base
-        label = name.removeprefix("user:")
+        label = topics.label(name)
         base.metrics.lost.labels(label)
 
         def assigned() -> None:
@@ -150,12 +148,12 @@ class Worker:
     def _open_lane(
         self, name: str, translate: Translate | None = None, first_offsets: Mapping[int, int] | None = None
     ) -> None:
-        lane = None if name == topics.CONTROL else self.core.lane(name.removeprefix("user:"))
+        lane = None if name == topics.CONTROL else self.core.lane(topics.label(name))
         suspects = self._suspects if name == topics.ROUTER else None
         source = QuerySource(self.base, self._queries, self.subscribe(name, lane, first_offsets))
         services = Services(self.base, self.core.runs, self._admitter, self.core.dead_letters, source.answer)
-        intake = Intake(services, source, lane, suspects, translate)
-        self._intakes[name] = (intake, self.base.tasks.spawn(intake.run()))
+        intake = self._intakes[name] = Intake(services, source, lane, suspects, translate)
+        self._readers.append((intake.storing, self.base.tasks.spawn(intake.run())))
 
     def _start_chores(self) -> None:
         base, core = self.base, self.core
@@ -182,7 +180,7 @@ class Worker:
             if versions := base.catalog.versions.get(workflow):
                 heads = await base.store.heads.parked(workflow, versions, self._intakes, base.parker)
                 for lane, parked in grouped((head.lane, head) for head in heads).items():
-                    await self._intakes[lane][0].offer_parked(parked)
+                    await self._intakes[lane].offer_parked(parked)
 
     async def _pace(self) -> None:
         """When MongoDB is the limit, more runs in flight only make each of them slower."""
@@ -190,14 +188,14 @@ class Worker:
         if not runs.active:
             runs.commit_seconds /= 2
         slots = min(most, max(_FEWEST_SLOTS, round(most * _SLOW_COMMIT_SECONDS / max(runs.commit_seconds, 1e-3))))
-        for intake, _ in self._intakes.values():
+        for intake in self._intakes.values():
             if intake.lane is not None:
                 intake.lane.capacity.slots = slots
 
     async def _expire(self) -> None:
         base, expiry = self.base, self.base.store.expiry
         for workflow in await expiry.workflows():
-            before = base.now() - round(base.settings.retention_days * _DAY_MS)
+            before = base.now() - round(base.settings.retention_days * DAY_MS)
             while base.has_chore(f"expiry/{workflow}") and await expiry.remove_runs(workflow, before):
                 pass
         while base.has_chore("expiry") and await expiry.remove_lapsed():

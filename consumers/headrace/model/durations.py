@@ -3,9 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 Duration = float | timedelta
+DAY_MS = 86_400_000
 
 _UNITS = {
     **dict.fromkeys(("ms",), 0.001),
@@ -18,6 +19,7 @@ _PERIOD_NAMES = {1: "s", 60: "min", 3600: "h", 86400: "d"}
 # Far enough to mean "never", near enough that times still fit MongoDB's integers and Python's datetimes.
 _LONGEST_SECONDS = 1000 * 365 * 86400.0
 UNLIMITED = "unlimited"
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def to_seconds(duration: Duration) -> float:
@@ -30,6 +32,11 @@ def to_seconds(duration: Duration) -> float:
 
 def to_ms(duration: Duration) -> int:
     return math.ceil(to_seconds(duration) * 1000)
+
+
+def to_datetime(time_ms: int) -> datetime:
+    """Exact, which a division by 1,000 is not."""
+    return _EPOCH + timedelta(milliseconds=time_ms)
 
 
 def parse_duration(text: str) -> float:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from headrace.model.durations import Rate
+from headrace.model.durations import DAY_MS, Rate
 from headrace.model.runs import escape, scoped
 from headrace.model.topics import RETENTION_DAYS
 
-_KEEP_MS = (RETENTION_DAYS + 1) * 86_400_000
+_KEEP_MS = (RETENTION_DAYS + 1) * DAY_MS
 
 
 class Reading(NamedTuple):

@@ -57,11 +57,16 @@ def is_user_lane(lane: str) -> bool:
 
 
 def kafka_topic(lane: str, prefix: str) -> str:
-    return lane.removeprefix(_USER_MARK) if is_user_lane(lane) else prefix + lane
+    return label(lane) if is_user_lane(lane) else prefix + lane
+
+
+def label(lane: str) -> str:
+    """A lane's name in metrics and reports."""
+    return lane.removeprefix(_USER_MARK)
 
 
 def kafka_group(lane: str, prefix: str) -> str:
-    return f"{prefix}{GROUP}.{lane.removeprefix(_USER_MARK)}"
+    return f"{prefix}{GROUP}.{label(lane)}"
 
 
 def resume_lane(lane: str) -> str:

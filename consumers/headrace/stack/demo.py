@@ -21,7 +21,7 @@ from headrace.stack.demo_app import Order, fulfil
 from headrace.stack.demo_replica import Replica
 from headrace.stack.files import StackError
 from headrace.store.mongo import MongoDatabase
-from headrace.store.schema import RUNS, WORKERS, from_document
+from headrace.store.schema import ANY_NAME, RUNS, WORKERS, from_document
 
 FLOODER = "flash-sale"
 # At the default soft limit, which the shops keep within, its flood would take three minutes to drain.
@@ -145,7 +145,7 @@ class Demo:
     async def _look(self) -> Snapshot:
         orders, running, owners, partitions = await asyncio.gather(
             self._database.find(RUNS, {"workflow": fulfil.__name__}, fields=("workspace", "status")),
-            self._database.find(RUNS, {"owner": {"$gt": ""}}, fields=("owner",), index="owned"),
+            self._database.find(RUNS, {"owner": ANY_NAME}, fields=("owner",), index="owned"),
             self._owners(),
             self._broker.lag(LANES, ages=False),
         )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from headrace.model.runs import Status, escape, order_at
 from headrace.store.database import Database, Document
 from headrace.store.listing import MERGED_RANGES, STORED, index_for
-from headrace.store.schema import RUNS, under
+from headrace.store.schema import ANY_NAME, RUNS, under
 
 CAP = 2_000_000
 _LARGE = 2000
@@ -40,7 +40,7 @@ class Census:
         return value
 
     async def held(self, workspace: str | None = None) -> int:
-        queues = {"$gt": ""} if workspace is None else under(escape(workspace))
+        queues = ANY_NAME if workspace is None else under(escape(workspace))
         return await self._count(("held in", workspace), {"hold": queues}, "held")
 
     async def due(self, lane: str, workspace: str | None = None) -> int:

@@ -9,7 +9,6 @@ from headrace.store.database import Database, Document, Update
 from headrace.store.schema import ANY_NAME, RUNS, from_document, grouped, is_newer, to_document
 
 ABSENT = {"$exists": False}
-PRESENT = {"$exists": True}
 _CLAIMABLE = {"$in": [Status.ENQUEUED.value, Status.WAITING.value]}
 _WHILE_UNOWNED = dict.fromkeys(("due", "sent", "was_due", "bounced", "waiting_for", "parked"), "")
 

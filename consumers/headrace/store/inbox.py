@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from headrace.model.durations import DAY_MS
 from headrace.model.letters import Delivery, Letter, Reply
 from headrace.model.runs import STORED_FORMAT, Stamps, Status
 from headrace.model.topics import RETENTION_DAYS
 from headrace.store.database import Database, Document, Update
 from headrace.store.schema import MAIL, RUNS, check_format, grouped, is_newer
 
-DAY_MS = 86_400_000
 PAGE = 500
 _DEDUPE_MS = (RETENTION_DAYS + 1) * DAY_MS
 _READ = {"rank": "", "letter": "", "due": ""}

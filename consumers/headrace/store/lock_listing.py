@@ -3,7 +3,7 @@
 from headrace.model.locks import LockState
 from headrace.model.runs import escape
 from headrace.store.database import Database
-from headrace.store.schema import LOCKS, TICKETS, from_document, under
+from headrace.store.schema import ANY_NAME, LOCKS, TICKETS, from_document, under
 
 TICKETS_COUNTED = 10_000
 
@@ -13,7 +13,7 @@ class LockListing:
         self._database = database
 
     async def page(self, workspace: str | None, after: str, limit: int) -> list[LockState]:
-        ids = {"$gt": ""} if workspace is None else under(escape(workspace))
+        ids = ANY_NAME if workspace is None else under(escape(workspace))
         ids["$gt"] = max(ids["$gt"], after)
         found = await self._database.find(LOCKS, {"_id": ids}, sort=[("_id", 1)], limit=limit)
         return [from_document(document, LockState) for document in found]

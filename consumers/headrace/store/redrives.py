@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from headrace.model.durations import DAY_MS
 from headrace.model.records import Record
 from headrace.model.runs import STORED_FORMAT
 from headrace.store.database import Database
-from headrace.store.inbox import DAY_MS
 
 REDRIVES = "redrives"
 # Well past the topic's retention, which its owner may have raised.

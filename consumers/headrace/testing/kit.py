@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from msgspec import Raw
@@ -13,7 +13,7 @@ from headrace.client.bridge import Blocking
 from headrace.client.client import Client
 from headrace.client.connection import Connection, new_id
 from headrace.model import payloads, records
-from headrace.model.durations import Duration, to_ms, to_seconds
+from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
 from headrace.model.errors import ConfigError
 from headrace.model.letters import Delivery, Letter
 from headrace.model.messages import DEFAULT_WORKSPACE
@@ -24,8 +24,6 @@ from headrace.sdk.app import App, definition_of
 from headrace.sdk.steps import StepDefinition
 from headrace.testing.virtual_loop import clock_ms
 from headrace.testing.world import World
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Kit:
 
     @property
     def now(self) -> datetime:
-        return _EPOCH + timedelta(milliseconds=clock_ms(self._world.loop))
+        return to_datetime(clock_ms(self._world.loop))
 
     @property
     def dead_letters(self) -> list[DeadLetter]:

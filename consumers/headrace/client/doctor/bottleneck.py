@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import mean, median
 
 from headrace.client.doctor.facts import Bottleneck, Drain, Heartbeat, Reading, Sample
+from headrace.model import topics
 from headrace.model.lag import PartitionLag
 from headrace.model.topics import ROUTER
 
@@ -59,7 +60,7 @@ def _lane_limit(sample: Sample, lane: str) -> Bottleneck | None:
     ages = [each.oldest_seconds for each in sample.last.partitions if each.lane == lane and each.lag]
     if not sample.last.due.get(lane) and all(age is not None and age < _WAITING_SECONDS for age in ages):
         return None
-    name = lane.removeprefix("user:")
+    name = topics.label(lane)
     limits = [limit for beats in sample.workers if (limit := _worker_limit(beats, name))]
     if not limits:
         return None
