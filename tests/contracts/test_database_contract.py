@@ -9,7 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from headrace.model.errors import HeadraceError
-from headrace.store.database import Index, Inserted, Update, WriteRefused
+from headrace.store.database import Index, Inserted, Probe, Update, WriteRefused
 from headrace.store.mongo import MongoDatabase
 from headrace.testing.memory_database import MemoryDatabase
 from headrace.testing.virtual_loop import VirtualLoop
@@ -85,6 +85,18 @@ def test_documents_are_copied_in_and_out(db):
     document["list"][0]["n"] = 2
     db.find("c", {})[0]["list"].clear()
     assert db.find("c", {}) == [{"_id": "a", "list": [{"n": 1}], "pair": [1, b"x"]}]
+
+
+def test_any_match_names_the_probes_that_find_something(db):
+    db.insert("c", [{"_id": "a", "n": 1}, {"_id": "b", "n": 1}])
+    db.insert("d", [{"_id": "a", "n": 2}])
+    probes = {
+        "no collection": Probe("e", {}),
+        "$many": Probe("c", {"n": 1}),
+        "elsewhere": Probe("c", {"n": 2}),
+        "one": Probe("d", {"n": {"$gte": 2}}),
+    }
+    assert db.any_match(probes) == {"$many", "one"}
 
 
 def test_updates_apply_in_order_and_count_matches(db):

@@ -21,6 +21,8 @@ class Lease:
         self.beat_seconds = min(1.0, dead_after_seconds / 5)
         # The name on the heads that it owns. It changes if the fleet has declared this worker dead.
         self.owner = ""
+        # How often the heartbeat has come back after it was late, when steps may be waiting for it.
+        self.lapses = 0
 
     def allows(self, owner: str | None) -> bool:
         """Whether no other worker can yet have taken the runs of `owner`."""
@@ -58,5 +60,6 @@ class Lease:
             answered = self._monotonic()
             if self._valid_until - answered < self._dead_after / 2:
                 self._good_since = answered
-            self._valid_until = sent + self._dead_after
+            previous, self._valid_until = self._valid_until, sent + self._dead_after
+            self.lapses += previous <= self._monotonic()
             await asyncio.sleep(max(0.0, sent + self.beat_seconds - answered))

@@ -5,12 +5,14 @@ import structlog
 from headrace.engine.delivery import QUARANTINE_FROM
 from headrace.fleet.base import Base
 from headrace.fleet.runs import Runs
+from headrace.model.durations import to_ms
 from headrace.model.runs import Release, Status
 from headrace.store.database import WriteRefused
 
 log = structlog.get_logger()
 
-_IDLE_LOOK_MS = 3000
+# How often every owned head is read. In between, only those that have had mail are.
+_FULL_LOOK_MS = 3000
 
 
 class Recovery:
@@ -20,6 +22,8 @@ class Recovery:
         self._runs = runs
         self._strays: dict[str, int] = {}
         self._looked_at = 0
+        self._lapses = 0
+        self._judge_at = 0
 
     async def check_own(self) -> None:
         """Find mail for runs that are at work, drop lost runs, and let go of heads that nothing here holds."""
@@ -28,9 +32,15 @@ class Recovery:
         for run in [run for run in runs.active.values() if run.head.owner != owner]:
             runs.fence(run)
         runs.cool()
-        if not runs.active and not self._strays and base.now() - self._looked_at < _IDLE_LOOK_MS:
-            return
-        self._looked_at = base.now()
+        if self._strays or base.now() - self._looked_at >= _FULL_LOOK_MS or self._lapses != base.lease.lapses:
+            self._looked_at, self._lapses = base.now(), base.lease.lapses
+            await self._compare_heads(owner)
+        elif runs.active:
+            for head in await self._store.heads.owned_by(owner, mailed=True):
+                runs.notice_mail(head["_id"], head["mail"])
+
+    async def _compare_heads(self, owner: str) -> None:
+        runs = self._runs
         held = list(runs.active.values())
         stored = {head["_id"]: head for head in await self._store.heads.owned_by(owner)}
         for run in held:
@@ -60,16 +70,19 @@ class Recovery:
 
     async def judge_others(self) -> None:
         base, store = self._base, self._store
-        if not base.lease.may_judge:
-            return
         # Taken now: were the reads below held up by an outage, every heartbeat would seem late.
         now = base.now()
+        if not base.lease.may_judge or now < self._judge_at:
+            return
         # A worker registers before it owns anything, so one that is missing from the later read is dead.
         owners = await store.heads.owners()
         workers = await store.workers.all()
         if any(worker["expires"] < now for worker in workers):
             await store.workers.condemn(now)
             workers = await store.workers.all()
+        # Nobody can be late before then. The bound is for heads that a dead worker's last write left behind.
+        latest = now + to_ms(base.settings.delivery.dead_after_seconds / 2)
+        self._judge_at = min([latest, *(worker["expires"] for worker in workers)])
         living = {worker["_id"] for worker in workers}
         for owner in owners:
             if owner not in living:

@@ -72,16 +72,13 @@ class Scheduler:
     async def sweep(self) -> None:
         """Take back resumes that a lane passed over, or that Kafka no longer has."""
         base = self._base
-        lanes = await base.store.due.lanes_out()
-        for lane in filter(base.has_chore, lanes):
+        for lane in filter(base.has_chore, await base.store.due.lanes_out()):
             seen_at = base.now()
             try:
                 unread = await base.broker.unread(lane)
             except Unavailable:
                 return
             await base.store.due.take_back(lane, unread, seen_at)
-        if not lanes:
-            await asyncio.sleep(POLL_SECONDS)
 
 
 class _LaneScheduler:

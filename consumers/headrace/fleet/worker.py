@@ -13,6 +13,7 @@ from headrace.fleet.base import Base
 from headrace.fleet.core import Core
 from headrace.fleet.intake import Intake, Services, Suspects, Translate
 from headrace.fleet.lane import Lane
+from headrace.fleet.lookout import Lookout
 from headrace.fleet.queries import Queries, QuerySource
 from headrace.fleet.releaser import Releaser
 from headrace.fleet.row_lanes import RowLanes
@@ -22,6 +23,7 @@ from headrace.fleet.schedules import Schedules
 from headrace.fleet.topic_lanes import topic_lanes
 from headrace.model import topics
 from headrace.model.durations import DAY_MS
+from headrace.store.chores import Chore
 from headrace.store.database import Document
 from headrace.store.schema import grouped
 
@@ -165,14 +167,17 @@ class Worker:
             every(1, self._pace),
         ]
         if base.control is not None:
-            self._chores += [
-                every(POLL_SECONDS, scheduler.poll),
-                every(POLL_SECONDS, scheduler.sweep),
-                every(POLL_SECONDS, Releaser(base, scheduler).release),
-                every(POLL_SECONDS, core.postman.deliver_due),
-                every(POLL_SECONDS, core.locksmith.visit_due),
-                every(20, self._expire),
-            ]
+            lookout = Lookout(
+                base,
+                {
+                    Chore.DUE_RUNS: scheduler.poll,
+                    Chore.SENT_RESUMES: scheduler.sweep,
+                    Chore.HELD_RUNS: Releaser(base, scheduler).release,
+                    Chore.DUE_MAIL: core.postman.deliver_due,
+                    Chore.DUE_LOCKS: core.locksmith.visit_due,
+                },
+            )
+            self._chores += [base.tasks.spawn(lookout.keep(POLL_SECONDS)), every(20, self._expire)]
 
     async def _claim_parked(self) -> None:
         base = self.base

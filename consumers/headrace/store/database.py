@@ -38,6 +38,13 @@ class Update(NamedTuple):
     index: str | None = None  # type: ignore[assignment]
 
 
+class Probe(NamedTuple):
+    """It cannot name an index, so only one index should fit its filter."""
+
+    collection: str
+    where: Filter
+
+
 @dataclass(slots=True)
 class Inserted:
     """The positions that were not inserted: the id exists, or the server will never take the document."""
@@ -82,6 +89,9 @@ class Database(Protocol):
     async def distinct(self, collection: str, name: str, where: Filter, *, index: str | None = None) -> list[Any]: ...
 
     async def count(self, collection: str, where: Filter, *, limit: int = 0, index: str | None = None) -> int: ...
+
+    async def any_match(self, probes: Mapping[str, Probe]) -> set[str]:
+        """The names of the probes that match a document, in one round trip."""
 
     def watch(self, marks: Mapping[str, str]) -> AbstractAsyncContextManager[AsyncIterator[tuple[str, str]]]:
         """One change stream, open on entry, for a `{collection: field}` mapping.

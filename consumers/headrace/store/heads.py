@@ -88,8 +88,9 @@ class Heads:
     async def set_phase(self, key: str, epoch: int, phase: str) -> None:
         await self._database.update(RUNS, [Update({"_id": key, "epoch": epoch}, {"$set": {"phase": phase}})])
 
-    async def owned_by(self, owner: str) -> list[Document]:
-        return await self._database.find(RUNS, {"owner": owner}, fields=("epoch", "mail"), index="owned")
+    async def owned_by(self, owner: str, *, mailed: bool = False) -> list[Document]:
+        where = {"owner": owner, "mail": {"$gt": 0}} if mailed else {"owner": owner}
+        return await self._database.find(RUNS, where, fields=("epoch", "mail"), index="owned")
 
     async def owners(self) -> list[str]:
         return await self._database.distinct(RUNS, "owner", {"owner": ANY_NAME}, index="owned")

@@ -34,7 +34,7 @@ from headrace.store.connection import (
     name_error,
     open_client,
 )
-from headrace.store.database import Document, Filter, Index, Inserted, Sort, Update, WriteRefused
+from headrace.store.database import Document, Filter, Index, Inserted, Probe, Sort, Update, WriteRefused
 from headrace.store.schema import grouped
 
 _DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
@@ -190,6 +190,15 @@ class MongoDatabase:
         pipeline = [{"$match": where}, *([{"$limit": limit}] if limit else []), {"$count": "n"}]
         command = {"aggregate": collection, "pipeline": pipeline, "cursor": {}} | _hint(where, index)
         return sum(row["n"] for row in await self._read(collection, command))
+
+    async def any_match(self, probes: Mapping[str, Probe]) -> set[str]:
+        (collection, pipeline), *others = (
+            (collection, [{"$match": where}, {"$limit": 1}, {"$project": {"_id": {"$literal": name}}}])
+            for name, (collection, where) in probes.items()
+        )
+        unions = [{"$unionWith": {"coll": other, "pipeline": stages}} for other, stages in others]
+        command = {"aggregate": collection, "pipeline": [*pipeline, *unions], "cursor": {}}
+        return {row["_id"] for row in await self._read(collection, command)}
 
     @asynccontextmanager
     async def watch(self, marks: Mapping[str, str]) -> AsyncIterator[AsyncIterator[tuple[str, str]]]:

@@ -49,6 +49,11 @@ class MemoryCollection:
             raise WriteRefused(f"the index `{name}` holds only documents with `{index.only_with}`; the filter does not")
         return index
 
+    def partial_index(self, where: Filter) -> Index | None:
+        """One that holds every document that can match."""
+        fitting = (each for each in self._indexes.values() if each.only_with and _requires(where, each.only_with))
+        return next(fitting, None)
+
     def select(self, where: Filter, index: Index | None = None) -> list[Document]:
         """The stored documents themselves: callers copy what they hand out."""
         if where.keys() == {"$or"} and len(where["$or"]) > 1 and all("_id" in branch for branch in where["$or"]):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import bson
 
 from headrace.model.errors import Unavailable
-from headrace.store.database import Document, Filter, Index, Inserted, Sort, Update, WriteRefused
+from headrace.store.database import Document, Filter, Index, Inserted, Probe, Sort, Update, WriteRefused
 from headrace.testing.documents import MISSING, changed, check_change, copy, key, reach, sort_key, upsert_seed
 from headrace.testing.memory_collection import MemoryCollection
 from headrace.testing.operations import Interceptable, Operation
@@ -129,6 +129,13 @@ class MemoryServer:
         count = len(self._select(collection, copy(where), index))
         return min(count, limit) if limit else count
 
+    def any_match(self, probes: Mapping[str, Probe]) -> set[str]:
+        return {
+            name
+            for name, (collection, where) in probes.items()
+            if (stored := self.collections.get(collection)) and stored.select(where, stored.partial_index(where))
+        }
+
     def _select(self, collection: str, where: Filter, index: str | None) -> list[Document]:
         stored = self.collections.get(collection)
         return stored.select(where, stored.index(index, where)) if stored else []
@@ -197,6 +204,9 @@ class MemoryDatabase(Interceptable):
 
     async def count(self, collection: str, where: Filter, *, limit: int = 0, index: str | None = None) -> int:
         return await self._read("count", collection, lambda: self.server.count(collection, where, limit, index))
+
+    async def any_match(self, probes: Mapping[str, Probe]) -> set[str]:
+        return await self._read("any_match", "", lambda: self.server.any_match(probes))
 
     @asynccontextmanager
     async def watch(self, marks: Mapping[str, str]) -> AsyncIterator[AsyncIterator[tuple[str, str]]]:

@@ -1,0 +1,27 @@
+"""Which of the fleet's periodic chores have anything to do."""
+
+from enum import StrEnum
+
+from headrace.store.database import Database, Probe
+from headrace.store.schema import ANY_NAME, LOCKS, MAIL, RUNS
+
+
+class Chore(StrEnum):
+    DUE_RUNS = "due_runs"
+    SENT_RESUMES = "sent_resumes"
+    HELD_RUNS = "held_runs"
+    DUE_MAIL = "due_mail"
+    DUE_LOCKS = "due_locks"
+
+
+async def pending_chores(database: Database) -> set[str]:
+    due = {"due": {"$lte": database.now_ms()}}
+    return await database.any_match(
+        {
+            Chore.DUE_RUNS: Probe(RUNS, {"lane": ANY_NAME, **due}),
+            Chore.SENT_RESUMES: Probe(RUNS, {"lane": ANY_NAME, "sent.at": {"$gte": 0}}),
+            Chore.HELD_RUNS: Probe(RUNS, {"hold": ANY_NAME}),
+            Chore.DUE_MAIL: Probe(MAIL, due),
+            Chore.DUE_LOCKS: Probe(LOCKS, due),
+        }
+    )
