@@ -17,6 +17,7 @@ from pymongo.database import Database
 
 from benchmarks.processes import HOST, BenchmarkError, Child, free_ports
 from headrace.model.local_stack import Addresses
+from headrace.model.runs import order_at
 from headrace.stack.native import throwaway_stack
 
 SHARED_VARIABLE = "BENCHMARK_USE_RUNNING_STACK"
@@ -71,9 +72,10 @@ class Namespace:
         names = {"HEADRACE_KAFKA__TOPIC_PREFIX": self.prefix, "HEADRACE_MONGO__DATABASE": self.database.name}
         return self.addresses.environment() | names
 
-    def count(self, workflow: str, status: str = "COMPLETED") -> int:
-        """How many of a Headrace workflow's runs have that status."""
-        return self.database.runs.count_documents({"workflow": workflow, "status": status})
+    def count(self, workflow: str, status: str = "COMPLETED", since_seconds: float = 0) -> int:
+        """How many of a Headrace workflow's runs have that status, of those started since that Unix time."""
+        where = {"workflow": workflow, "status": status, "order": {"$gte": order_at(int(since_seconds * 1000))}}
+        return self.database.runs.count_documents(where, hint="by_workflow")
 
 
 @contextmanager

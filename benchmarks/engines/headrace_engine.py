@@ -1,6 +1,6 @@
 """Headrace with its default settings, through its public client."""
 
-from collections import Counter
+import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -24,7 +24,7 @@ class Headrace(Engine):
         app = "benchmarks.engines.headrace_app:app"
         self.workers = [self.cleanup.enter_context(worker(app, self._space, arguments=arguments))]
         self._client = await self.cleanup.enter_async_context(headrace.AsyncClient(**self._space.settings))
-        self._started: Counter[str] = Counter()
+        self._submitted_at = 0.0
         self._runs: dict[str, Any] = {}
         self.versions = {
             "headrace": version("headrace"),
@@ -33,7 +33,7 @@ class Headrace(Engine):
 
     async def submit(self, workload: Workload, jobs: Sequence[Job]) -> None:
         name = workload.name + self.suffix
-        self._started[name] += len(jobs)
+        self._submitted_at = time.time()
         self._runs = {}
         for first in range(0, len(jobs), _CHUNK):
             chunk = jobs[first : first + _CHUNK]
@@ -44,13 +44,12 @@ class Headrace(Engine):
 
     async def wait(self, workload: Workload, jobs: Sequence[Job]) -> None:
         name = workload.name + self.suffix
-        await self.poll(lambda: self._space.count(name), self._started[name])
+        await self.poll(lambda: self._space.count(name, since_seconds=self._submitted_at), len(jobs))
 
     async def results(self, jobs: Sequence[Job]) -> Sequence[object]:
         return await in_flight(_CHUNK, lambda job: self._runs[job.id].result(timeout=_RESULT_SECONDS), jobs)
 
     async def one(self, workload: Workload, job: Job) -> object:
-        self._started[workload.name + self.suffix] += 1
         run = await self._client.start(workload.name + self.suffix, job.value)
         if workload.shape == "order":
             await run.signal(SIGNAL, approval(job))

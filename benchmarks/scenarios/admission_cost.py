@@ -1,24 +1,19 @@
 """What checking limits costs in throughput, with the limits set too high to stop anything."""
 
 import statistics
-import time
 from argparse import ArgumentParser
 from contextlib import ExitStack
 from typing import Any
 
-import msgspec
-from confluent_kafka import Producer
-
 import headrace
-from benchmarks.processes import BenchmarkError, Child, Meter, frozen
+from benchmarks.processes import BenchmarkError, Child
 from benchmarks.results import Results
 from benchmarks.scenarios._tenant_app import APP
 from benchmarks.scenarios._tenant_limits import VERY_HIGH
+from benchmarks.scenarios._tenant_load import drain, limits
 from benchmarks.services import Namespace, Services, namespace, services, worker
-from headrace.model.topics import MAIN
 
 TARGET_PERCENT = 20
-WORKFLOW = "three_steps"
 LIMITS = {"off": "unlimited", "on": VERY_HIGH}
 
 
@@ -28,28 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _drain(on: Services, space: Namespace, child: Child, workspaces: int, runs: int) -> dict[str, Any]:
-    """Workspaces are interleaved, so that every batch draws on as many meters as it can."""
-    total = space.count(WORKFLOW) + runs
-    meter = Meter({"worker": [child.pid], **on.components})
-    producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers})
-    with frozen([child.pid]):
-        for number in range(total - runs, total):
-            start = {"workspace": f"w{number % workspaces}", "workflow": WORKFLOW, "run_id": f"{number:08}", "input": 0}
-            producer.produce(space.prefix + MAIN, msgspec.json.encode(start), f"{number // 7}")
-        producer.flush(60)
-        meter.__enter__()  # The clock starts before the worker does.
-        began_ms = time.time() * 1000
-    child.wait_until(lambda: space.count(WORKFLOW) >= total)
-    meter.__exit__()
+    sample = drain(on, space, child, "three_steps", 0, runs=runs, workspaces=workspaces)
     if space.database.runs.find_one({"reason": {"$in": ["soft-limit", "behind-held-runs"]}}):
         raise BenchmarkError("a run was throttled, so the limits were not high enough")
-    (last,) = space.database.runs.find({"workflow": WORKFLOW, "ended": {"$gt": 0}}).sort("ended", -1).limit(1)
-    cpu = {name: round(used * 1000 / runs, 3) for name, used in meter.cpu_seconds.items()}
-    return {"runs_per_second": runs * 1000 / (last["ended"] - began_ms), "cpu_ms_per_run": cpu}
-
-
-def _limits(rate: str) -> dict[str, str]:
-    return {"HEADRACE_THROTTLE__SOFT": rate, "HEADRACE_THROTTLE__HARD": rate}
+    return sample
 
 
 def run(results: Results, runs: int, repeats: int) -> None:
@@ -57,7 +34,7 @@ def run(results: Results, runs: int, repeats: int) -> None:
     with services() as on, ExitStack() as held:
         spaces = {name: held.enter_context(namespace(on)) for name in LIMITS}
         workers = {
-            name: held.enter_context(worker(APP, spaces[name], environment=_limits(LIMITS[name]))) for name in LIMITS
+            name: held.enter_context(worker(APP, spaces[name], environment=limits(LIMITS[name]))) for name in LIMITS
         }
         for workspaces in (20, 1000):
             # The first pair warms the workers and makes the meters.

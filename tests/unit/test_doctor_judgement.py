@@ -11,7 +11,7 @@ from headrace.client.doctor.facts import Heartbeat, LaneLoad, Reading, Sample
 from headrace.model.lag import GroupMember, PartitionLag
 from headrace.model.settings import Settings
 from headrace.model.sizing import TopicPlan
-from headrace.store.mongo import Status
+from headrace.store.deployment import Status
 
 MONGO = Status("8.0.0", "replica set", "rs", "a", ("a", "b", "c"), 1.0, 0)
 

@@ -16,6 +16,9 @@ _MARKS = {RUNS: "ended", MAIL: "answered"}
 # With more waiters than this, or more of other callers' events in a second, polling costs less.
 _MANY = 300
 _POLL_SECONDS = 0.05
+# A few waiters that have only just begun are polled faster, at a pace that bounds the keys read in a second.
+_FASTEST_POLL_SECONDS = 0.002
+_POLL_SECONDS_PER_WAITER = 0.0005
 _STREAM_IDLE_SECONDS = 10
 _CHUNK = 2000
 
@@ -32,6 +35,7 @@ class Waiters:
         self._checking: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
         self._streaming = False
+        self._joined_at = 0.0
 
     async def ended(self, key: str) -> None:
         await self._wait((RUNS, key))
@@ -48,7 +52,9 @@ class Waiters:
         self._fail_all(Unavailable("the client was closed"))
 
     async def _wait(self, mark: Mark) -> None:
-        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+        self._joined_at = loop.time()
         self._waiting.setdefault(mark, []).append(future)
         self._unchecked[mark] = None
         self._wake.set()
@@ -67,7 +73,7 @@ class Waiters:
         loop = asyncio.get_running_loop()
         all_at = loop.time()
         while self._waiting:
-            pause = 1.0 if self._streaming else _POLL_SECONDS * (1 + len(self._waiting) / 1000)
+            pause = 1.0 if self._streaming else self._poll_seconds(loop.time())
             marks, self._unchecked = self._unchecked, {}
             if loop.time() >= all_at + pause - 1e-3:
                 marks, all_at = dict.fromkeys(self._waiting), loop.time()
@@ -84,6 +90,11 @@ class Waiters:
                 async with asyncio.timeout_at(all_at + pause):
                     await self._wake.wait()
         self._told_held.clear()
+
+    def _poll_seconds(self, now: float) -> float:
+        count = len(self._waiting)
+        eager = max((now - self._joined_at) / 8, _FASTEST_POLL_SECONDS + count * _POLL_SECONDS_PER_WAITER)
+        return min(eager, _POLL_SECONDS * (1 + count / 1000))
 
     async def _read(self, marks: Collection[Mark]) -> None:
         keys = [key for collection, key in marks if collection == RUNS]

@@ -1,70 +1,44 @@
-"""The Database protocol on MongoDB, in raw commands: the driver's bulk helpers spend Python on every document.
-
-A duplicate key is safe to read back. The server makes a write that failed wait for its write concern at the
-newest operation that it has applied, so the conflicting document is majority-committed when the answer comes.
-Reads name the time of the last acknowledged write, which keeps that true on a newly elected primary.
-"""
+"""The Database protocol on MongoDB."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from datetime import UTC
 from typing import Any
 
-from bson import Timestamp
-from bson.errors import InvalidDocument
-from pymongo import AsyncMongoClient, ReadPreference
-from pymongo.asynchronous.change_stream import AsyncChangeStream
-from pymongo.errors import DocumentTooLarge, OperationFailure, PyMongoError
+from pymongo.errors import OperationFailure
 
-from headrace.model.errors import ConfigError, HeadraceError, Unavailable
+from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.settings import Settings
 from headrace.store import routing
 from headrace.store.clock import ServerClock
+from headrace.store.commands import MAX_WRITES, Commands
 from headrace.store.connection import (
     DUPLICATE_KEY,
-    PERMANENT,
     Outage,
     Patience,
     close_client,
-    close_stream,
     describe,
     name_error,
     open_client,
 )
 from headrace.store.database import Document, Filter, Index, Inserted, Probe, Sort, Update, WriteRefused
+from headrace.store.deployment import Status, refuse_unsafe_options, topology
+from headrace.store.marks import open_marks
 from headrace.store.schema import grouped
 
-_DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
-# The server takes 100,000 writes a command, but the answer must have room for an error about each.
-_MAX_WRITES = 20_000
-_UNENCODABLE = (InvalidDocument, OverflowError, UnicodeEncodeError)
-_WATCH_WAIT_MS = 5000
 _LAYOUT_SECONDS = 10
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    version: str
-    topology: str  # "replica set", "sharded" or "standalone"
-    replica_set: str | None
-    primary: str | None
-    members: tuple[str, ...]
-    round_trip_ms: float
-    clock_skew_ms: int  # the server's clock minus this machine's
 
 
 class MongoDatabase:
     def __init__(self, settings: Settings, *, patient: bool, outage: Outage | None = None) -> None:
         self._client = open_client(settings.mongo.uri, "mongo.uri", patient=patient)
-        _refuse_unsafe_options(self._client)
+        refuse_unsafe_options(self._client)
         self._database = self._client[settings.mongo.database]
         self._patiently = Patience(patient=patient, outage=outage)
+        self._commands = Commands(self._database, self._patiently)
         self._clock = ServerClock()
-        self._written_at = Timestamp(0, 0)
-        self._read_concern: Document = {"level": "majority"}
         self._mongos: bool | None = None
         self._keyed: set[str] = set()
         self._unkeyed_until: dict[str, float] = {}
@@ -80,7 +54,7 @@ class MongoDatabase:
         hello, seconds = await self._patiently(self._hello)
         return Status(
             version=build["version"],
-            topology=_topology(hello),
+            topology=topology(hello),
             replica_set=hello.get("setName"),
             primary=hello.get("primary"),
             members=tuple(host for kind in ("hosts", "passives", "arbiters") for host in hello.get(kind, ())),
@@ -90,7 +64,7 @@ class MongoDatabase:
 
     async def prepare(self, indexes: Sequence[Index]) -> None:
         hello, _ = await self._patiently(self._hello)
-        if _topology(hello) == "standalone":
+        if topology(hello) == "standalone":
             raise ConfigError(
                 "MongoDB is a standalone server, which has no majority writes or change streams: start mongod "
                 "with --replSet rs0 and run rs.initiate() once (one member is enough), or use `headrace stack up`"
@@ -103,7 +77,7 @@ class MongoDatabase:
             wanted.setdefault(index.collection, []).append(specification)
         for collection, specifications in wanted.items():
             try:
-                await self._commit({"createIndexes": collection, "indexes": specifications})
+                await self._commands.commit({"createIndexes": collection, "indexes": specifications})
             except OperationFailure as error:
                 names = ", ".join(specification["name"] for specification in specifications)
                 raise ConfigError(
@@ -119,7 +93,7 @@ class MongoDatabase:
         if ordered:
             return await self._insert_in_order(collection, documents)
         outcome = Inserted()
-        _, errors = await self._write("insert", collection, "documents", documents, ordered=False)
+        _, errors = await self._commands.write("insert", collection, "documents", documents, ordered=False)
         for error in sorted(errors, key=lambda error: error["index"]):
             _note(outcome, error["index"], error)
         return outcome
@@ -136,7 +110,7 @@ class MongoDatabase:
             return await self._write_in_waves("update", collection, statements)
         total, collided = 0, None
         while statements:
-            count, errors = await self._write("update", collection, "updates", statements, ordered=True)
+            count, errors = await self._commands.write("update", collection, "updates", statements, ordered=True)
             total += count
             if not errors:
                 break
@@ -153,7 +127,7 @@ class MongoDatabase:
         statements = [{"q": where, "limit": 0} | _hint(where, None) for where in filters]
         if await self._may_be_sharded(collection):
             return await self._write_in_waves("delete", collection, statements)
-        count, errors = await self._write("delete", collection, "deletes", statements, ordered=True)
+        count, errors = await self._commands.write("delete", collection, "deletes", statements, ordered=True)
         if errors:
             raise WriteRefused(f"MongoDB refused a delete from `{collection}`: {name_error(errors[0])}")
         return count
@@ -178,18 +152,18 @@ class MongoDatabase:
             command["sort"] = dict(sort)
         if limit:
             command["limit"] = limit
-        return await self._read(collection, command)
+        return await self._commands.read(collection, command)
 
     async def distinct(self, collection: str, name: str, where: Filter, *, index: str | None = None) -> list[Any]:
         command = {"distinct": collection, "key": name, "query": where} | _hint(where, index)
-        values: list[Any] = (await self._read(collection, command, cursor=False))[0]["values"]
+        values: list[Any] = (await self._commands.read(collection, command, cursor=False))[0]["values"]
         return values
 
     async def count(self, collection: str, where: Filter, *, limit: int = 0, index: str | None = None) -> int:
         # The count command cannot read at majority.
         pipeline = [{"$match": where}, *([{"$limit": limit}] if limit else []), {"$count": "n"}]
         command = {"aggregate": collection, "pipeline": pipeline, "cursor": {}} | _hint(where, index)
-        return sum(row["n"] for row in await self._read(collection, command))
+        return sum(row["n"] for row in await self._commands.read(collection, command))
 
     async def any_match(self, probes: Mapping[str, Probe]) -> set[str]:
         (collection, pipeline), *others = (
@@ -198,28 +172,15 @@ class MongoDatabase:
         )
         unions = [{"$unionWith": {"coll": other, "pipeline": stages}} for other, stages in others]
         command = {"aggregate": collection, "pipeline": [*pipeline, *unions], "cursor": {}}
-        return {row["_id"] for row in await self._read(collection, command)}
+        return {row["_id"] for row in await self._commands.read(collection, command)}
 
     @asynccontextmanager
     async def watch(self, marks: Mapping[str, str]) -> AsyncIterator[AsyncIterator[tuple[str, str]]]:
         if any([await self._may_be_sharded(collection) for collection in marks]):
             # mongos holds each change back until every shard has passed it, which an idle one does every 10 s.
             raise Unavailable("A change stream through mongos is slower than polling")
-        marked = [
-            {"ns.coll": collection, "operationType": operation, f"{image}.{name}": {"$exists": True}}
-            for collection, name in marks.items()
-            for operation, image in (("insert", "fullDocument"), ("update", "updateDescription.updatedFields"))
-        ]
-        pipeline: list[Document] = [
-            {"$match": {"ns.coll": {"$in": list(marks)}}},
-            {"$match": {"$or": marked}},
-            {"$project": {"ns.coll": 1, "documentKey._id": 1, "operationType": 1}},
-        ]
-        stream = await self._patiently(lambda: self._database.watch(pipeline, max_await_time_ms=_WATCH_WAIT_MS))
-        try:
-            yield _Marks(stream)
-        finally:
-            await close_stream(stream)
+        async with open_marks(self._database, self._patiently, marks) as changes:
+            yield changes
 
     async def close(self) -> None:
         await close_client(self._client)
@@ -229,7 +190,7 @@ class MongoDatabase:
         hello = await self._database.command("hello")
         answered = time.monotonic()
         self._clock.correct(round(hello["localTime"].replace(tzinfo=UTC).timestamp() * 1000), asked, answered)
-        self._mongos = _topology(hello) == "sharded"
+        self._mongos = topology(hello) == "sharded"
         return hello, answered - asked
 
     async def _through_mongos(self) -> bool:
@@ -258,7 +219,7 @@ class MongoDatabase:
     async def _write_in_waves(self, verb: str, collection: str, statements: Sequence[Document]) -> int:
         total = 0
         for wave in routing.waves(statements, await self._keyed_by_run(collection)):
-            count, errors = await self._write(verb, collection, f"{verb}s", wave, ordered=False)
+            count, errors = await self._commands.write(verb, collection, f"{verb}s", wave, ordered=False)
             if errors:
                 raise WriteRefused(f"MongoDB refused to {verb} in `{collection}`: {name_error(errors[0])}")
             total += count
@@ -289,12 +250,14 @@ class MongoDatabase:
             for position in pending:
                 firsts.setdefault(documents[position]["_id"], position)
             ids, sent = list(firsts), list(firsts.values())
-            _, errors = await self._write("insert", collection, "documents", [documents[p] for p in sent], ordered=True)
+            _, errors = await self._commands.write(
+                "insert", collection, "documents", [documents[p] for p in sent], ordered=True
+            )
             stop = errors[0]["index"] if errors else len(sent)
             stored = set(ids[:stop])
             if errors:
                 _note(outcome, sent[stop], errors[0])
-                if errors[0]["code"] == DUPLICATE_KEY and (rest := ids[stop + 1 :][:_MAX_WRITES]):
+                if errors[0]["code"] == DUPLICATE_KEY and (rest := ids[stop + 1 :][:MAX_WRITES]):
                     stored.update(row["_id"] for row in await self.find(collection, {"_id": {"$in": rest}}, fields=()))
             settled = set(sent[: stop + 1])
             pending = [position for position in pending if position not in settled]
@@ -302,78 +265,6 @@ class MongoDatabase:
             pending = [position for position in pending if documents[position]["_id"] not in stored]
         outcome.duplicates.sort()
         return outcome
-
-    async def _write(
-        self, verb: str, collection: str, key: str, items: Sequence[Any], *, ordered: bool
-    ) -> tuple[int, list[Document]]:
-        """Returns the count and the permanent errors. A batch that cannot go as one is halved until it can."""
-        if not items:
-            return 0, []
-        if len(items) <= _MAX_WRITES:
-            try:
-                answer = await self._commit({verb: collection, "ordered": ordered, key: items})
-                return answer["n"], answer.get("writeErrors", [])
-            except OperationFailure as error:
-                failure = {"code": error.code}
-            except _UNENCODABLE as error:
-                failure = {"code": 10334 if isinstance(error, DocumentTooLarge) else 22}
-            if len(items) == 1:
-                return 0, [{"index": 0, **failure}]
-        half = len(items) // 2
-        count, errors = await self._write(verb, collection, key, items[:half], ordered=ordered)
-        if errors and ordered:
-            return count, errors
-        more, later = await self._write(verb, collection, key, items[half:], ordered=ordered)
-        return count + more, errors + [error | {"index": error["index"] + half} for error in later]
-
-    async def _commit(self, command: Document) -> Document:
-        async def attempt() -> Document:
-            # The driver writes its session into the command, so each attempt gets a copy.
-            answer = await self._database.command({**command, "writeConcern": _DURABLE})
-            if unknown := answer.get("writeConcernError"):
-                raise OperationFailure("", None, unknown)
-            for error in answer.get("writeErrors", ()):
-                if error["code"] != DUPLICATE_KEY and error["code"] not in PERMANENT:
-                    raise OperationFailure("", None, error)
-            return answer
-
-        answer = await self._patiently(attempt, writes=True)
-        if (written_at := answer.get("operationTime")) and written_at > self._written_at:
-            self._written_at = written_at
-            self._read_concern = {"level": "majority", "afterClusterTime": written_at}
-        return answer
-
-    async def _read(self, collection: str, command: Document, *, cursor: bool = True) -> list[Document]:
-        async def attempt() -> list[Document]:
-            request = {**command, "readConcern": self._read_concern}
-            if cursor:
-                return await (await self._database.cursor_command(request)).to_list()
-            return [await self._database.command(request)]
-
-        try:
-            return await self._patiently(attempt)
-        except OperationFailure as error:
-            through = f" through the index `{command['hint']}`" if "hint" in command else ""
-            raise HeadraceError(f"MongoDB refused to read `{collection}`{through}: {describe(error)}") from None
-
-
-class _Marks:
-    def __init__(self, stream: AsyncChangeStream[Document]) -> None:
-        self._stream = stream
-
-    def __aiter__(self) -> "_Marks":
-        return self
-
-    async def __anext__(self) -> tuple[str, str]:
-        try:
-            while self._stream.alive:
-                async with asyncio.timeout(_WATCH_WAIT_MS / 1000 * 3):
-                    change = await self._stream.try_next()
-                if change and "documentKey" in change:
-                    return change["ns"]["coll"], change["documentKey"]["_id"]
-        except (PyMongoError, OSError) as error:
-            raise Unavailable(f"MongoDB's change stream broke: {describe(error)}") from None
-        raise Unavailable("MongoDB ended the change stream")
 
 
 def _note(outcome: Inserted, position: int, error: Document) -> None:
@@ -394,24 +285,3 @@ def _id_index(where: Filter) -> str | None:
 def _hint(where: Filter, index: str | None) -> Document:
     hint = index or _id_index(where)
     return {"hint": hint} if hint else {}
-
-
-def _topology(hello: Document) -> str:
-    if hello.get("msg") == "isdbgrid":
-        return "sharded"
-    return "replica set" if "setName" in hello or hello.get("isreplicaset") else "standalone"
-
-
-def _refuse_unsafe_options(client: AsyncMongoClient[Document]) -> None:
-    concern = client.write_concern.document
-    for option, unsafe in (
-        ("w", concern.get("w", "majority") != "majority"),
-        ("journal", concern.get("j") is False),
-        ("readPreference", client.read_preference != ReadPreference.PRIMARY),
-        ("readConcernLevel", client.read_concern.level not in (None, "majority")),
-    ):
-        if unsafe:
-            raise ConfigError(
-                f"mongo.uri sets `{option}` to a value under which a failover could lose or repeat work: remove the "
-                "option. Headrace writes with w=majority and journal=true, and reads at majority from the primary"
-            )

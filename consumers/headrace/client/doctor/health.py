@@ -8,7 +8,7 @@ from headrace.model import topics
 from headrace.model.lag import GroupMember
 from headrace.model.settings import Settings
 from headrace.model.sizing import TopicPlan
-from headrace.store.mongo import Status
+from headrace.store.deployment import Status
 
 _SKEW_MS = 2000
 _DAY_SECONDS = 86_400

@@ -1,0 +1,44 @@
+"""A backlog of runs from many workspaces, and how fast a worker drains it."""
+
+import time
+from typing import Any
+
+import msgspec
+from confluent_kafka import Producer
+
+from benchmarks.processes import BenchmarkError, Child, Meter, frozen
+from benchmarks.services import Namespace, Services
+from headrace.model.runs import order_at
+from headrace.model.topics import MAIN
+
+_PATIENCE_SECONDS = 300
+
+
+def limits(rate: str) -> dict[str, str]:
+    return {"HEADRACE_THROTTLE__SOFT": rate, "HEADRACE_THROTTLE__HARD": rate}
+
+
+def drain(
+    on: Services, space: Namespace, child: Child, workflow: str, input: int, *, runs: int, workspaces: int
+) -> dict[str, Any]:
+    """Workspaces are interleaved, so that every batch has as many as it can. Run ids count on from `00000000`."""
+    first, sent_at = space.database.runs.estimated_document_count(), time.time()
+    meter = Meter({"worker": [child.pid], **on.components})
+    producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers})
+    with frozen([child.pid]):
+        for number in range(first, first + runs):
+            start = {"workspace": f"w{number % workspaces}", "run_id": f"{number:08}"}
+            start_json = msgspec.json.encode({**start, "workflow": workflow, "input": input})
+            producer.produce(space.prefix + MAIN, start_json, f"{number // 7}")
+        if producer.flush(60):
+            raise BenchmarkError("Kafka did not take the whole backlog")
+        meter.__enter__()  # The clock starts before the worker does.
+        began_ms = time.time() * 1000
+    # A count costs as much as there is to count, so it waits until every run is stored.
+    child.wait_until(lambda: space.database.runs.estimated_document_count() >= first + runs, _PATIENCE_SECONDS)
+    child.wait_until(lambda: space.count(workflow, since_seconds=sent_at) >= runs, _PATIENCE_SECONDS)
+    meter.__exit__()
+    where = {"workflow": workflow, "ended": {"$gt": 0}, "order": {"$gte": order_at(int(sent_at * 1000))}}
+    (last,) = space.database.runs.find(where, hint="ended").sort("ended", -1).limit(1)
+    cpu = {name: round(used * 1000 / runs, 3) for name, used in meter.cpu_seconds.items()}
+    return {"runs_per_second": runs * 1000 / (last["ended"] - began_ms), "cpu_ms_per_run": cpu, "first": first}

@@ -1,0 +1,89 @@
+"""Durable writes and majority reads, as raw commands: the driver's bulk helpers spend Python on every document.
+
+A duplicate key is safe to read back. The server makes a write that failed wait for its write concern at the
+newest operation that it has applied, so the conflicting document is majority-committed when the answer comes.
+Reads name the time of the last acknowledged write, which keeps that true on a newly elected primary.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bson import Timestamp
+from bson.errors import InvalidDocument
+from pymongo.asynchronous.database import AsyncDatabase
+from pymongo.errors import DocumentTooLarge, OperationFailure
+
+from headrace.model.errors import HeadraceError
+from headrace.store.connection import (
+    DUPLICATE_KEY,
+    PERMANENT,
+    Patience,
+    describe,
+)
+from headrace.store.database import Document
+
+_DURABLE = {"w": "majority", "j": True, "wtimeout": 60_000}
+# The server takes 100,000 writes a command, but the answer must have room for an error about each.
+MAX_WRITES = 20_000
+_UNENCODABLE = (InvalidDocument, OverflowError, UnicodeEncodeError)
+
+
+class Commands:
+    def __init__(self, database: AsyncDatabase[Document], patiently: Patience) -> None:
+        self._database = database
+        self._patiently = patiently
+        self._written_at = Timestamp(0, 0)
+        self._read_concern: Document = {"level": "majority"}
+
+    async def write(
+        self, verb: str, collection: str, key: str, items: Sequence[Any], *, ordered: bool
+    ) -> tuple[int, list[Document]]:
+        """Returns the count and the permanent errors. A batch that cannot go as one is halved until it can."""
+        if not items:
+            return 0, []
+        if len(items) <= MAX_WRITES:
+            try:
+                answer = await self.commit({verb: collection, "ordered": ordered, key: items})
+                return answer["n"], answer.get("writeErrors", [])
+            except OperationFailure as error:
+                failure = {"code": error.code}
+            except _UNENCODABLE as error:
+                failure = {"code": 10334 if isinstance(error, DocumentTooLarge) else 22}
+            if len(items) == 1:
+                return 0, [{"index": 0, **failure}]
+        half = len(items) // 2
+        count, errors = await self.write(verb, collection, key, items[:half], ordered=ordered)
+        if errors and ordered:
+            return count, errors
+        more, later = await self.write(verb, collection, key, items[half:], ordered=ordered)
+        return count + more, errors + [error | {"index": error["index"] + half} for error in later]
+
+    async def commit(self, command: Document) -> Document:
+        async def attempt() -> Document:
+            # The driver writes its session into the command, so each attempt gets a copy.
+            answer = await self._database.command({**command, "writeConcern": _DURABLE})
+            if unknown := answer.get("writeConcernError"):
+                raise OperationFailure("", None, unknown)
+            for error in answer.get("writeErrors", ()):
+                if error["code"] != DUPLICATE_KEY and error["code"] not in PERMANENT:
+                    raise OperationFailure("", None, error)
+            return answer
+
+        answer = await self._patiently(attempt, writes=True)
+        if (written_at := answer.get("operationTime")) and written_at > self._written_at:
+            self._written_at = written_at
+            self._read_concern = {"level": "majority", "afterClusterTime": written_at}
+        return answer
+
+    async def read(self, collection: str, command: Document, *, cursor: bool = True) -> list[Document]:
+        async def attempt() -> list[Document]:
+            request = {**command, "readConcern": self._read_concern}
+            if cursor:
+                return await (await self._database.cursor_command(request)).to_list()
+            return [await self._database.command(request)]
+
+        try:
+            return await self._patiently(attempt)
+        except OperationFailure as error:
+            through = f" through the index `{command['hint']}`" if "hint" in command else ""
+            raise HeadraceError(f"MongoDB refused to read `{collection}`{through}: {describe(error)}") from None
