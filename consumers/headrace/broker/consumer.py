@@ -124,11 +124,12 @@ class Member:
         self._lane.on_membership(joined)
 
     def _fetch(self, limit: int, wait_seconds: float) -> None:
-        # `consume` would wait for the whole batch, so wait for one record and then take what is there.
-        first = self._consumer.poll(wait_seconds)
-        if first is None:
+        # `consume` waits for a whole batch, so wait for one record and then take what is there.
+        # `poll` would do for the first, but it wakes five times a second to look for signals.
+        first = self._consumer.consume(1, wait_seconds)
+        if not first:
             return
-        records = self._accept([first])
+        records = self._accept(first)
         if limit > 1:
             self._revoked.clear()
             rest = self._consumer.consume(limit - 1, 0)

@@ -63,12 +63,19 @@ class Books:
         self.pending.append(entry)
         self.observe(entry)
 
+    def add_step(self, entry: Done) -> None:
+        """`add`, for the commonest entry."""
+        self.pending.append(entry)
+        self.outcomes += 1
+        if self.in_flight == entry.call:
+            self.in_flight = None
+
     def add_once(self, name: str, entry: Entry) -> None:
         if name not in self.recorded:
             self.add(entry)
 
     def observe(self, entry: Entry) -> None:
-        if isinstance(entry, Done | Failed):
+        if isinstance(entry, (Done, Failed)):
             self.outcomes += 1
             self.children.pop(entry.call, None)
             if self.in_flight == entry.call:

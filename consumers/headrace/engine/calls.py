@@ -1,6 +1,5 @@
 """Calls and tasks: a small scheduler for workflow coroutines, whose order depends on the journal alone."""
 
-from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,7 +18,7 @@ class Driver:
     """Runs tasks whose calls have ended, one after another, until all of them wait."""
 
     def __init__(self) -> None:
-        self.ready: deque[Task] = deque()
+        self.ready: list[Task] = []
         self.tasks: dict[Task, None] = {}
         self.current: Task | None = None
         # Calls that nothing has awaited yet. A workflow does not complete before them.
@@ -30,9 +29,10 @@ class Driver:
         self.closed = False
 
     def drive(self) -> None:
-        ready = self.ready
-        while ready:
-            ready.popleft().advance()
+        # Tasks that become ready meanwhile join the end of the list.
+        for task in self.ready:
+            task.advance()
+        self.ready.clear()
 
     def close(self) -> None:
         """Unwind every coroutine. Calls made meanwhile by `finally` blocks raise, and do nothing."""

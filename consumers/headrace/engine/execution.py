@@ -6,7 +6,6 @@ pending when it asked are stored.
 """
 
 import zlib
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,11 +66,14 @@ class Execution:
         # The exception that failed the run, for the log.
         self.error: BaseException | None = None
         # Mail that the run will not take: an entity's messages in waiting, or anything after the end.
-        self.unread: deque[Letter] = deque()
+        self.unread: list[Letter] = []
         self.seen: set[str] = set()
         self._catalog = catalog
         self.max_attempts = max_attempts
         self._definition: WorkflowDefinition | None = None
+        self._is_entity = False
+        # None again once the run has been interrupted.
+        self._deadline: int | None = None
         self._turn: Turn | None = None
         self._context: RunContext
         self._main: Task | None = None
@@ -121,7 +123,7 @@ class Execution:
                 self._run_main(now)
                 self.receive(list(self.unread), now)
             elif self.unread:
-                letter = self.unread.popleft()
+                letter = self.unread.pop(0)
                 self.seen.add(letter.dedupe_id)
                 # An update leaves the inbox with its answer.
                 self._live(Received(letter, now), now, *([Consume(letter.dedupe_id)] * (letter.kind == "signal")))
@@ -133,7 +135,7 @@ class Execution:
                 turn.startable.append(call)
             else:
                 self._live(Done(call.key, now), now)
-        if self._turn is not None and (deadline := self._deadline()) is not None and deadline <= now:
+        if self._turn is not None and self._deadline is not None and self._deadline <= now:
             self._live(Interrupted(_OVERDUE, now), now)
 
     def step_done(self, call: StepCall, value: object, started: int, now: int) -> None:
@@ -146,7 +148,7 @@ class Execution:
         except BadInput as error:
             self.step_failed(call, StepError(failure(error.code, error.message), fatal=True), started, now)
             return
-        self.books.add(Done(call.key, now, Raw(data), started, call.attempt))
+        self.books.add_step(Done(call.key, now, Raw(data), started, call.attempt))
         del turn.open[call.key]
         turn.now = now
         call.end(value)
@@ -199,7 +201,7 @@ class Execution:
     def take_entries(self) -> list[Entry]:
         """A retried run that is waiting for its locks again does not yet act on other runs."""
         entries, held = self.pending[:], []
-        if self._turn is not None and self._context._tickets.blocked:
+        if self._turn is not None and (tickets := self._context._tickets).gates and tickets.blocked:
             held = [entry for entry in entries if isinstance(entry, StartChild | RetryChild | Send)]
             entries = [entry for entry in entries if not isinstance(entry, StartChild | RetryChild | Send)]
         self.pending[:] = held
@@ -207,18 +209,19 @@ class Execution:
 
     def take_steps(self) -> list[StepCall]:
         turn = self._turn
-        if turn is None or not turn.startable or self._context._tickets.blocked:
+        if turn is None or not turn.startable or ((tickets := self._context._tickets).gates and tickets.blocked):
             return []
         steps, turn.startable = [call for call in turn.startable if not call.done], []
         return steps
 
-    @property
+    def needs_ticks(self) -> bool:
+        turn = self._turn
+        return turn is not None and (self._main is None or self._deadline is not None or bool(turn.wakes))
+
     def waits_for_events(self) -> bool:
         """True if it asks for nothing, and time alone can change nothing."""
         turn = self._turn
-        if turn is None or self._main is None or self.pending or turn.startable or self.abandoned:
-            return False
-        return turn.next_wake() is None and self._deadline() is None
+        return not (turn is None or self.pending or turn.startable or self.abandoned or self.needs_ticks())
 
     @property
     def waits_for_signal(self) -> bool:
@@ -231,7 +234,7 @@ class Execution:
 
     def wake_at(self) -> int | None:
         if self._turn is not None:
-            wake, deadline = self._turn.next_wake(), self._deadline()
+            wake, deadline = self._turn.next_wake(), self._deadline
             return wake if deadline is None else deadline if wake is None else min(wake, deadline)
         return self.head.not_before if self.parked is None and self.books.ended is None else None
 
@@ -261,7 +264,7 @@ class Execution:
             else:
                 self.park(str(missing))
             return
-        if unstarted and (deadline := self._deadline()) is not None and deadline <= now:
+        if unstarted and self._deadline is not None and self._deadline <= now:
             self._stop(_OVERDUE, now)
             return
         in_flight = books.in_flight
@@ -274,7 +277,7 @@ class Execution:
         self._replaying = False
         if (turn := self._turn) is None:
             return
-        if unmade := next((call for call in books.children if not turn.made(call)), None):
+        if books.children and (unmade := next((call for call in books.children if not turn.made(call)), None)):
             self.park(f"the replay does not fit: the journal has {unmade}, which the code no longer calls")
             return
         self._drive(turn)
@@ -292,13 +295,15 @@ class Execution:
         if newest is not None and (version is None or (between_messages and newest.version > version)):
             version = newest.version
             books.add(Adopted(version))
-        self._definition = self._catalog.find(name, version)
-        if self._definition is None:
+        definition = self._definition = self._catalog.find(name, version)
+        if definition is None:
             raise Mismatch(f"a worker that has workflow {name}" + ("" if version is None else f" version {version}"))
-        if books.saved is not None and books.saved.entity != self._definition.is_entity:
+        self._is_entity = definition.is_entity
+        if books.saved is not None and books.saved.entity != self._is_entity:
             raise Mismatch(f"the replay does not fit: {name} has changed between a workflow and an entity")
+        self._deadline = None if books.interrupted else _deadline_of(self.head, definition)
         turn = self._turn = Turn(books, now, self.abandoned)
-        self._context = RunContext(turn, self._definition.is_entity)
+        self._context = RunContext(turn, self._is_entity)
         for letter in books.saved.signals if books.saved else ():
             turn.receive_signal(letter)
 
@@ -320,6 +325,8 @@ class Execution:
         assert self._turn is not None
         self._turn.now = now
         self.books.add(entry)
+        if self.books.interrupted:
+            self._deadline = None
         for other in beside:
             self.books.add(other)
         self._apply(entry)
@@ -404,14 +411,8 @@ class Execution:
         self.books.add(Bury(why))
         self.books.end(Ended(Status.FAILED, now, failure=why, no_retry=no_retry))
 
-    @property
-    def _is_entity(self) -> bool:
-        return self._definition is not None and self._definition.is_entity
 
-    def _deadline(self) -> int | None:
-        head, definition = self.head, self._definition
-        if self.books.interrupted:
-            return None
-        if head.deadline is None and definition is not None and definition.deadline_ms is not None:
-            return (head.not_before or head.created) + definition.deadline_ms
-        return head.deadline
+def _deadline_of(head: Head, definition: WorkflowDefinition) -> int | None:
+    if head.deadline is None and definition.deadline_ms is not None:
+        return (head.not_before or head.created) + definition.deadline_ms
+    return head.deadline

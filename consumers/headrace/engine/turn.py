@@ -182,7 +182,7 @@ class Turn(Driver):
         self.shielded = False
         self._occurrences: dict[str, int] = {}
         self._calls = 0
-        self._wakes: list[tuple[int, int, Recorded]] = []
+        self.wakes: list[tuple[int, int, Recorded]] = []
 
     def next_key(self, name: str, *, acts: bool = True) -> str:
         if self.closed:
@@ -216,15 +216,15 @@ class Turn(Driver):
 
     def wake(self, at: int, call: Recorded) -> None:
         self.clock += 1
-        heapq.heappush(self._wakes, (at, self.clock, call))
+        heapq.heappush(self.wakes, (at, self.clock, call))
 
     def next_wake(self) -> int | None:
-        while self._wakes and self._wakes[0][2].done:
-            heapq.heappop(self._wakes)
-        return self._wakes[0][0] if self._wakes else None
+        while self.wakes and self.wakes[0][2].done:
+            heapq.heappop(self.wakes)
+        return self.wakes[0][0] if self.wakes else None
 
     def pop_wake(self) -> Recorded:
-        return heapq.heappop(self._wakes)[2]
+        return heapq.heappop(self.wakes)[2]
 
     def apply(self, entry: Done | Failed) -> None:
         call = self.open.pop(entry.call, None)

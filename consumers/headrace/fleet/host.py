@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import structlog
+import uvloop
 from structlog.typing import EventDict, WrappedLogger
 
 from headrace.broker.kafka import KafkaBroker
@@ -78,7 +79,7 @@ class Host:
 
         def keep() -> None:
             try:
-                asyncio.run(self._keep_alive(about))
+                uvloop.run(self._keep_alive(about))
             except Exception as error:
                 self.base.tasks.loop.call_soon_threadsafe(self.base.tasks.fail, error)
 

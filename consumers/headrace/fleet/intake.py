@@ -26,7 +26,8 @@ from headrace.model.runs import Head, Status, failure, scoped
 
 log = structlog.get_logger()
 
-BATCH = 500
+# A quarter of a lane's slots, so that MongoDB stores one batch while the worker runs another.
+BATCH = 250
 _RECHECK_SECONDS = 0.05
 
 

@@ -176,7 +176,7 @@ class Job:
     def _time_out(self) -> None:
         step = self.call.step
         self.cancel()
-        self._count("timeout", step.timeout_seconds or 0.0)
+        self._run.base.metrics.steps.count(step.name, "timeout", step.timeout_seconds or 0.0)
         log.warning("step.timed_out", **self.log_fields(), seconds=step.timeout_seconds)
         why = failure(
             Code.STEP_TIMEOUT, f"Step {step.name} did not end within {step.timeout_seconds:g} s", "TimeoutError"
@@ -194,7 +194,7 @@ class Job:
         if isinstance(error, MemoryError) and run.base.quarantined:
             raise error
         if self.started and not self.cancelled:
-            self._count("ok" if error is None else "error", self._seconds)
+            run.base.metrics.steps.count(self.call.step.name, "ok" if error is None else "error", self._seconds)
             run.job_ended(self, self._value, None if error is None else self._failed(error))
         self._value = self._error = self._task = None
         # A timer that a thread asked for may start after this, and must do nothing.
@@ -206,11 +206,6 @@ class Job:
         log.warning("step.failed", **self.log_fields(), error=name, at=raised_at(error))
         why = failure(Code.STEP_FAILED, describe(error).message.removeprefix(f"{name}: "), name)
         return StepError(why, isinstance(error, Fatal), error.seconds if isinstance(error, RetryAfter) else None)
-
-    def _count(self, outcome: str, seconds: float) -> None:
-        metrics, name = self._run.base.metrics, self.call.step.name
-        metrics.step_outcome(name, outcome).inc()
-        metrics.step_time(name).observe(seconds)
 
     def _shed_weight(self) -> None:
         if self._weight:

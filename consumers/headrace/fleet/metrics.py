@@ -1,11 +1,44 @@
 """A worker's metrics. Labels come from the app's code and from fixed lists, never from messages."""
 
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
+_STEPS = "headrace_steps_total"
 Counts = dict[tuple[str, tuple[tuple[str, str], ...]], float]
+
+
+class StepMetrics(Collector):
+    """Only the event loop counts here, so it needs none of the locks that make the library's own metrics slow."""
+
+    def __init__(self) -> None:
+        self.outcomes: defaultdict[tuple[str, str], float] = defaultdict(float)
+        # Per step: a count for each bucket, then the sum.
+        self._seconds: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (len(_SECONDS) + 2))
+
+    def count(self, step: str, outcome: str, seconds: float) -> None:
+        self.outcomes[step, outcome] += 1
+        tally = self._seconds[step]
+        tally[bisect_left(_SECONDS, seconds)] += 1
+        tally[-1] += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        steps = CounterMetricFamily(_STEPS, "Step attempts that ended", labels=("step", "outcome"))
+        for labels, count in self.outcomes.copy().items():
+            steps.add_metric(labels, count)
+        yield steps
+        times = HistogramMetricFamily("headrace_step_seconds", "How long step attempts took", labels=("step",))
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        for step, (*counts, total) in self._seconds.copy().items():
+            times.add_metric((step,), list(zip(bounds, accumulate(counts), strict=True)), total)
+        yield times
 
 
 class Metrics:
@@ -27,11 +60,11 @@ class Metrics:
         self.parked = counter("runs_parked", "Runs parked for missing or unfitting code")
         self.fenced = counter("runs_fenced", "Runs dropped because another worker has them")
         self.resumes = counter("resumes_sent", "Resumes that Kafka acknowledged", "lane")
-        self.steps = counter("steps", "Step attempts that ended", "step", "outcome")
+        self.steps = StepMetrics()
+        self.registry.register(self.steps)
         self.abandoned = counter("threads_abandoned", "Threads replaced while their step would not return", "lane")
         self.loop_blocked = counter("loop_blocked", "Times that code blocked the event loop")
         self.quarantine_deaths = counter("quarantine_deaths", "Quarantine processes that died")
-        self.step_seconds = self.histogram("step_seconds", "How long step attempts took", "step")
         self.commit_seconds = self.histogram("commit_seconds", "How long journal commits took")
         self.partitions = gauge("lane_partitions", "Partitions assigned", "lane")
         self.threads = gauge("lane_threads", "Step threads allowed", "lane")
@@ -39,9 +72,7 @@ class Metrics:
         self.blocked_threads = gauge("lane_blocked_threads", "Replaced threads that have not returned", "lane")
         self.in_flight = gauge("lane_runs", "Runs owned", "lane")
         self.slots = gauge("lane_slots", "Runs allowed; below max_in_flight while MongoDB is slow", "lane")
-        # `labels` takes a lock and builds a tuple, which shows at thousands of steps a second.
-        self.step_outcome = cache(self.steps.labels)
-        self.step_time = cache(self.step_seconds.labels)
+        # `labels` takes a lock and builds a tuple, which shows at thousands of runs a second.
         self.run_finished = cache(self.finished.labels)
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
@@ -56,11 +87,17 @@ class Metrics:
         return Histogram(name, meaning, labels, namespace="headrace", registry=self.registry, buckets=_SECONDS)
 
     def counts(self) -> Counts:
-        families = (family for counter in self._counters.values() for family in counter.collect())
+        families = [family for counter in self._counters.values() for family in counter.collect()]
+        families.append(next(self.steps.collect()))
         return {(each.name, tuple(each.labels.items())): each.value for family in families for each in family.samples}
 
     def add_counts(self, before: Counts, after: Counts) -> None:
         """Count here what a child process counted between two reports."""
         for (name, labels), value in after.items():
-            counter = self._counters[name]
-            (counter.labels(**dict(labels)) if labels else counter).inc(value - before.get((name, labels), 0))
+            more = value - before.get((name, labels), 0)
+            if name == _STEPS:
+                (_, step), (_, outcome) = labels
+                self.steps.outcomes[step, outcome] += more
+            else:
+                counter = self._counters[name]
+                (counter.labels(**dict(labels)) if labels else counter).inc(more)

@@ -78,8 +78,9 @@ async def _serve(app_spec: str, settings: Settings, role: WorkerRole, on_port: C
         if on_port is not None:
             on_port(probes.port)
         # A busy worker makes objects far faster than cycles, and the collector's default pace costs a fifth of it.
+        # The threshold is above the objects of a full lane, so runs that come and go do not set it off.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 20)
+        gc.set_threshold(100_000, 20, 20)
         host.start_heartbeat(worker.about)
         starting = base.tasks.spawn(worker.start())
         await asyncio.wait([stop, base.tasks.failure], return_when=asyncio.FIRST_COMPLETED)

@@ -13,6 +13,8 @@ log = structlog.get_logger()
 
 # How often every owned head is read. In between, only those that have had mail are.
 _FULL_LOOK_MS = 3000
+# Younger runs are not worth a look: most of them are about to be released, which finds their mail too.
+_YOUNG_MS = 250
 
 
 class Recovery:
@@ -35,7 +37,7 @@ class Recovery:
         if self._strays or base.now() - self._looked_at >= _FULL_LOOK_MS or self._lapses != base.lease.lapses:
             self._looked_at, self._lapses = base.now(), base.lease.lapses
             await self._compare_heads(owner)
-        elif runs.active:
+        elif runs.active and base.now() - next(iter(runs.active.values())).since >= _YOUNG_MS:
             for head in await self._store.heads.owned_by(owner, mailed=True):
                 runs.notice_mail(head["_id"], head["mail"])
 

@@ -13,7 +13,7 @@ from headrace.fleet.lane import Lane
 from headrace.fleet.outbox import Outbox
 from headrace.fleet.postman import Postman
 from headrace.fleet.run_steps import RunSteps
-from headrace.model.journal import Effect, Ended, Entry, LeaveLock, Page, Phase
+from headrace.model.journal import Done, Effect, Ended, Entry, LeaveLock, Page, Phase
 from headrace.model.runs import Head, Release
 from headrace.store.inbox import Unread
 from headrace.store.journal import Draft, draft
@@ -70,7 +70,7 @@ class ActiveRun:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0
         self._outcomes = 0
-        self._since = self.base.now()
+        self.since = self.base.now()
         self._generation = 0
 
     def begin(self, pages: Sequence[Page], unread: Unread | None, *, replay: bool = True) -> None:
@@ -78,9 +78,9 @@ class ActiveRun:
         execution, letters = self.execution, unread.letters if unread else ()
         self._more_mail = unread is not None and unread.more
         if replay:
-            execution.begin([entry for page in pages for entry in page.entries], letters, self._since)
+            execution.begin([entry for page in pages for entry in page.entries], letters, self.since)
         else:
-            execution.receive(letters, self._since)
+            execution.receive(letters, self.since)
         for page in pages:
             self._stored(page.seq, page.entries, page.saves)
         self._generation = execution.books.generation
@@ -94,7 +94,7 @@ class ActiveRun:
         if self.releasing or self.gone:
             return
         execution = self.execution
-        if not self._writing and not self._stopping:
+        if not self._writing and not self._stopping and execution.needs_ticks():
             execution.tick(self.base.now())
         if execution.abandoned:
             self._steps.cancel(execution.abandoned)
@@ -133,7 +133,8 @@ class ActiveRun:
             return
         self._writing = False
         entries, self._unwritten = self._unwritten[: page.size], self._unwritten[page.size :]
-        self._stored(self.seq, entries, "saved" in page.document)
+        if page.size != 1 or type(entries[0]) is not Done:
+            self._stored(self.seq, entries, "saved" in page.document)
         self.seq += 1
         if not self._unwritten:
             if self._outcomes >= _SLICE // 10 or self.saved_seq != self.head.base:
@@ -142,7 +143,7 @@ class ActiveRun:
                 self._act()
             # The common case, between two steps: there is nothing more to look at until one ends.
             quiet = not (self._effects or self._more_mail or self._stopping or self._steps.ready)
-            if quiet and self._steps.jobs and self.execution.waits_for_events:
+            if quiet and self._steps.jobs and self.execution.waits_for_events():
                 return
         self.advance()
 
@@ -166,7 +167,7 @@ class ActiveRun:
     def _should_yield(self) -> bool:
         generations = self.execution.books.generation - self._generation
         done = self._outcomes + generations
-        used_slice = done >= _SLICE or (done >= _SLICE // 10 and self.base.now() - self._since > _SLICE_MS)
+        used_slice = done >= _SLICE or (done >= _SLICE // 10 and self.base.now() - self.since > _SLICE_MS)
         return generations >= _GENERATIONS_PER_CLAIM or (used_slice and self.lane.crowded)
 
     # Steps
@@ -252,11 +253,13 @@ class ActiveRun:
                 self.base.tasks.spawn(self._refuse_mail())
             elif self._more_mail and not execution.unread and not self._stopping:
                 self._read_mail()
+        if self._steps.jobs and not self._forced and execution.waits_for_events():
+            return
         wake = None if ended else execution.wake_at()
         now = self.base.now()
         pressing = bool(self._steps.ready) or execution.has_work or (wake is not None and wake - now <= _LINGER_MS)
         busy = self._outbox_busy or self._reading_mail or (bool(self._steps.jobs) and not ended)
-        if not (busy or pressing or self._stopping) and self._signal_may_be_near(now):
+        if not (ended or busy or pressing or self._stopping) and self._signal_may_be_near(now):
             self._set_timer(now + _LINGER_MS, now)
         elif self._forced or (not busy and (self._stopping or not pressing)):
             self._release(busy or pressing or (self._more_mail and not execution.unread), now)
@@ -265,7 +268,7 @@ class ActiveRun:
 
     def _signal_may_be_near(self, now: int) -> bool:
         """A signal often follows its start, and a release and a claim cost several times the rest of such a run."""
-        if self.head.epoch > 1 or not self.execution.waits_for_signal or now - self._since > _SIGNAL_LINGER_MS:
+        if self.head.epoch > 1 or not self.execution.waits_for_signal or now - self.since > _SIGNAL_LINGER_MS:
             return False
         capacity = self.lane.capacity
         return self._keeper.postman.busy and capacity.runs <= capacity.slots // 2

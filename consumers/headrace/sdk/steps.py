@@ -62,7 +62,7 @@ class StepDefinition:
         ]
 
     def check_arguments(self, arguments: tuple[Any, ...]) -> list[Any]:
-        checked = [codec.check(value) for codec, value in zip(self._parameters, arguments, strict=False)]
+        checked = list(map(Codec.check, self._parameters, arguments))
         checked += arguments[len(checked) :]
         return checked
 

@@ -14,8 +14,8 @@ class Chore(StrEnum):
     DUE_LOCKS = "due_locks"
 
 
-async def pending_chores(database: Database) -> set[str]:
-    due = {"due": {"$lte": database.now_ms()}}
+async def pending_chores(database: Database, within_ms: int) -> set[str]:
+    due = {"due": {"$lte": database.now_ms() + within_ms}}
     return await database.any_match(
         {
             Chore.DUE_RUNS: Probe(RUNS, {"lane": ANY_NAME, **due}),

@@ -55,7 +55,13 @@ PERMANENT = {
 }
 
 # The driver interrupts requests to a server whose monitor has been silent for heartbeat + connect timeout.
-_PATIENT = {"serverSelectionTimeoutMS": 3000, "connectTimeoutMS": 5000, "heartbeatFrequencyMS": 2000}
+_PATIENT = {
+    "serverSelectionTimeoutMS": 3000,
+    "connectTimeoutMS": 5000,
+    "heartbeatFrequencyMS": 2000,
+    # Streaming takes a second connection and task for each server. A request that fails prompts a look anyway.
+    "serverMonitoringMode": "poll",
+}
 _IMPATIENT = {"serverSelectionTimeoutMS": 2500, "connectTimeoutMS": 2000, "heartbeatFrequencyMS": 1000}
 _MAX_PAUSE_SECONDS = 1.0
 _MAX_ANSWER_SECONDS = 640.0

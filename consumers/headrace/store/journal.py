@@ -16,7 +16,7 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[AnyEntry]).decode
 
 
-class Draft(NamedTuple):
+class Draft(msgspec.Struct, gc=False):
     """A page that is ready to store. It holds the first `size` of the entries that it was made from."""
 
     document: Document
