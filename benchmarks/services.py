@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 from confluent_kafka.admin import AdminClient
 from pymongo import MongoClient
 from pymongo.database import Database
@@ -21,6 +22,8 @@ from headrace.model.runs import order_at
 from headrace.stack.native import throwaway_stack
 
 SHARED_VARIABLE = "BENCHMARK_USE_RUNNING_STACK"
+# The local stack's cache of 1 GB is for a laptop. MongoDB's own default is about half of the machine's memory.
+_CACHE_GB = max(1, min(4, psutil.virtual_memory().total // 2**32))
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def services() -> Iterator[Services]:
             raise BenchmarkError(f"--use-running-stack needs {missing}; `headrace stack env` prints it") from None
         yield Services(named)
         return
-    with throwaway_stack() as stack:
+    with throwaway_stack(mongo_arguments=["--wiredTigerCacheSizeGB", str(_CACHE_GB)]) as stack:
         kafka = [server.pid for server in stack.kafka if server.pid]
         mongod = [server.pid for server in stack.mongo if server.pid]
         yield Services(stack.addresses, {"kafka": kafka, "mongod": mongod})

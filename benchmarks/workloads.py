@@ -78,11 +78,12 @@ def approval(job: Job) -> int:
 
 def _catalogue() -> Iterable[Workload]:
     sizes: dict[Shape, tuple[int, ...]] = {"steps": (3, 0, 1, 10, 25, 50), "all": (10, 25, 50), "race": (10, 25, 50)}
-    for suffix, payload_bytes in (("", 0), ("-10kb", 10_000)):
-        for shape, counts in sizes.items():
-            yield from (Workload(f"{shape}-{count}{suffix}", shape, count, payload_bytes) for count in counts)
+    shapes = [(shape, count) for shape, counts in sizes.items() for count in counts]
+    yield from (Workload(f"{shape}-{count}", shape, count) for shape, count in shapes)
     yield Workload("io-100ms", "steps", 1, wait_seconds=0.1)
     yield Workload("order", "order", 1)
+    # Last, because a store is still writing these out while the next workload runs.
+    yield from (Workload(f"{shape}-{count}-10kb", shape, count, 10_000) for shape, count in shapes)
 
 
 WORKLOADS = {workload.name: workload for workload in _catalogue()}

@@ -13,6 +13,8 @@ from benchmarks.processes import HOST, BenchmarkError, free_ports, listening
 from benchmarks.workloads import Job, Workload, approval
 
 _IN_FLIGHT = 256
+# Its SDK slows down with more fan-outs than this at once.
+_FAN_OUTS_IN_FLIGHT = 32
 _CONFIG = """
 disable-telemetry = true
 bind-ip = "{host}"
@@ -38,6 +40,8 @@ class Restate(Engine):
         server = self.spawn("restate", [tools.restate_server(), "--config-file", config], cwd=self.directory)
         granian = [sys.executable, "-m", "granian", "--interface", "asginl", "--http", "2", "--loop", "uvloop"]
         options = ["--host", HOST, "--port", endpoint, "--workers", self.processes or 1, "--backpressure", 4096]
+        # With the default window, the server's many small frames break the connection during a fan-out.
+        options += ["--http2-initial-connection-window-size", 2**26, "--http2-max-concurrent-streams", 1024]
         self.workers = [self.spawn("granian", [*granian, *options, "benchmarks.engines.restate_app:app"])]
         self.servers = {"restate": [server.pid]}
         self.workers[0].wait_for_log("Started worker")
@@ -73,7 +77,8 @@ class Restate(Engine):
 
     async def run(self, workload: Workload, jobs: Sequence[Job]) -> None:
         # One request both starts a run and returns its result, which is half the requests of send and attach.
-        self._results = await in_flight(_IN_FLIGHT, lambda job: self.one(workload, job), jobs)
+        limit = _FAN_OUTS_IN_FLIGHT if workload.shape in ("all", "race") else _IN_FLIGHT
+        self._results = await in_flight(limit, lambda job: self.one(workload, job), jobs)
 
     async def submit(self, workload: Workload, jobs: Sequence[Job]) -> None:
         await in_flight(_IN_FLIGHT, lambda job: self._send(workload, job), jobs)

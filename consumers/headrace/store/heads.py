@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.model.runs import STORED_FORMAT, Head, Release, Status
 from headrace.model.topics import ROUTER
 from headrace.store.database import Database, Document, Update
-from headrace.store.schema import ANY_NAME, RUNS, from_document, grouped, is_newer, to_document
+from headrace.store.schema import ANY_NAME, RUNS, any_of, from_document, grouped, is_newer, to_document
 
 ABSENT = {"$exists": False}
 _CLAIMABLE = {"$in": [Status.ENQUEUED.value, Status.WAITING.value]}
@@ -38,14 +38,14 @@ class Heads:
 
     async def read(self, keys: Collection[str]) -> tuple[dict[str, Head], list[str]]:
         """The heads that exist, and apart from them the keys of those in a newer format."""
-        found = await self._database.find(RUNS, {"_id": {"$in": list(keys)}})
+        found = await self._database.find(RUNS, {"_id": any_of(keys)})
         heads = {document["_id"]: from_document(document, Head) for document in found if not is_newer(document)}
         return heads, [document["_id"] for document in found if is_newer(document)]
 
     async def peek(self, keys: Collection[str], fields: Sequence[str]) -> dict[str, Document]:
         if not keys:
             return {}
-        found = await self._database.find(RUNS, {"_id": {"$in": list(keys)}}, fields=fields)
+        found = await self._database.find(RUNS, {"_id": any_of(keys)}, fields=fields)
         return {document["_id"]: document for document in found}
 
     async def claim(self, heads: Sequence[Head], owner: str) -> list[Head]:

@@ -1,7 +1,7 @@
 """The collections, their indexes, and documents as structs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -65,6 +65,11 @@ def check_format(document: Document) -> None:
 def from_document(document: Document, kind: type[_Struct]) -> _Struct:
     check_format(document)
     return msgspec.convert(document, kind, builtin_types=(bytes,))
+
+
+def any_of(ids: Collection[str]) -> str | Document:
+    """MongoDB looks a lone id up without planning, but only if it is not given as a list."""
+    return next(iter(ids)) if len(ids) == 1 else {"$in": list(ids)}
 
 
 def under(key: str) -> Document:
