@@ -18,7 +18,7 @@ from tests.support.waiting import wait_for
 
 RULES = DEPLOY / "prometheus" / "rules.yml"
 MONITORING = (ROOT / "docs" / "monitoring.md").read_text()
-DECLARATION = re.compile(r'(counter|gauge|histogram|CounterMetricFamily)\(\s*"(\w+)",\s*"', re.IGNORECASE)
+DECLARATION = re.compile(r'(counter|gauge|histogram)(?:MetricFamily)?\(\s*"(\w+)",\s*"', re.IGNORECASE)
 
 
 def rules():

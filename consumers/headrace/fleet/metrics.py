@@ -11,7 +11,6 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
-_STEPS = "headrace_steps_total"
 Counts = dict[tuple[str, tuple[tuple[str, str], ...]], float]
 
 
@@ -30,7 +29,7 @@ class StepMetrics(Collector):
         tally[-1] += seconds
 
     def collect(self) -> Iterator[Metric]:
-        steps = CounterMetricFamily(_STEPS, "Step attempts that ended", labels=("step", "outcome"))
+        steps = CounterMetricFamily("headrace_steps", "Step attempts that ended", labels=("step", "outcome"))
         for labels, count in self.outcomes.copy().items():
             steps.add_metric(labels, count)
         yield steps
@@ -95,7 +94,7 @@ class Metrics:
         """Count here what a child process counted between two reports."""
         for (name, labels), value in after.items():
             more = value - before.get((name, labels), 0)
-            if name == _STEPS:
+            if name == "headrace_steps_total":
                 (_, step), (_, outcome) = labels
                 self.steps.outcomes[step, outcome] += more
             else:
