@@ -68,8 +68,10 @@ def main():
             injector.errors.append(("load", f"it could not be sent: {error!r}"))
         print(f"Waiting for {load.heads:,} runs and children to end", flush=True)
         settle(cluster.database, load)
-        harm = {"harmed": cluster.harmed, "killed_by_memory": len(cluster.killed_by_memory)}
-        evidence = gather(settings, cluster.database, fleet, load, **harm)
+        harm = {"harmed": cluster.harmed, "cut_short": cluster.cut_short}
+        evidence = gather(
+            settings, cluster.database, fleet, load, killed_by_memory=len(cluster.killed_by_memory), **harm
+        )
         verdicts = checks.judge(evidence) | {"cluster_heals": injector.errors}
         report = {
             "passed": not any(verdicts.values()),
@@ -125,6 +127,7 @@ def figures(evidence, load, cluster, timeline):
         "steps_that_ran_again": sum(len(starts) > 1 for starts in steps),
         "batches_sent_again": load.resends,
         "replicas_killed_by_memory": evidence.killed_by_memory,
+        "drains_that_ran_out_of_time": len(cluster.cut_short),
         "orphans_of_sigkill": sum(kill.orphans for kill in cluster.kills),
         "seconds_from_sigkill_to_last_orphan": {name: sorted(seconds) for name, seconds in recovery.items()},
     }

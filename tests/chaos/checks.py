@@ -87,7 +87,10 @@ def no_lock_held_twice(evidence):
 
 
 def no_attempt_spent_on_an_outage(evidence):
-    """Only the runs of a process that was killed or frozen are charged, or have a step start again."""
+    """Only the runs of a process that was killed or frozen are charged.
+
+    Only those, and the runs of a drain that ran out of time, have a step start again.
+    """
     excused = evidence.harmed | {start.owner for start in evidence.starts if start.step == "devour"}
     for owner in sorted(evidence.recovered - excused):
         yield owner, "this worker was neither killed nor frozen, but its runs were charged"
@@ -101,7 +104,7 @@ def no_attempt_spent_on_an_outage(evidence):
             # One release and one claim lie between them, so no third owner can have died.
             if later.epoch <= earlier.epoch + 2 and later.delivery > earlier.delivery:
                 yield key, f"it was charged an attempt when {earlier.owner} let go"
-            elif later.step == earlier.step:
+            elif later.step == earlier.step and earlier.owner not in evidence.cut_short:
                 yield key, f"{earlier.step} ran again though {earlier.owner} was unharmed"
 
 

@@ -10,6 +10,7 @@ from confluent_kafka.admin import AdminClient
 from pymongo import MongoClient
 from pymongo.errors import PyMongoError
 
+from headrace.model.runs import OPEN
 from headrace.stack.server import HOST
 from tests.chaos.load import APP
 
@@ -29,6 +30,7 @@ class Cluster:
         self.stopping = threading.Event()
         self.killed_by_memory = []
         self.kills = []
+        self.cut_short = set()
         self.ended = 0
         # Per process id, until when its owner names are excused; and per name, its process and when it was first seen.
         self._harm = {}
@@ -127,7 +129,10 @@ class Cluster:
     def _count_ended(self):
         while not self.stopping.wait(2):
             with suppress(PyMongoError):
-                self.ended = self.database.runs.count_documents({"ended": {"$gte": 0}}, hint="ended")
+                # Counting the open runs costs the servers far less.
+                runs = self.database.runs
+                where = {"workflow": {"$in": runs.distinct("workflow")}, "status": {"$in": list(OPEN)}}
+                self.ended = runs.estimated_document_count() - runs.count_documents(where, hint="by_workflow")
 
     def _follow_owners(self):
         while not self.stopping.wait(0.25):

@@ -53,6 +53,8 @@ class Evidence:
     # Owners whose runs the fleet took back, and those that the harness did kill or freeze.
     recovered: set = field(default_factory=set)
     harmed: set = field(default_factory=set)
+    # Owners whose drains ran out of time.
+    cut_short: set = field(default_factory=set)
     exit_codes: list = field(default_factory=list)
     killed_by_memory: int = 0
     max_attempts: int = 64

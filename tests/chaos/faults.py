@@ -13,6 +13,9 @@ from tests.chaos.cluster import Kill
 
 REPLICAS = 3
 
+_CATCH_UP_SECONDS = 90
+_CAUGHT_UP_RUNS = 600
+
 
 class Faults:
     """What a fault returns goes in the report."""
@@ -40,6 +43,11 @@ class Faults:
 
     def sigkill_alone(self, random):
         """With no other fault until its orphans run again, so that the time is the fleet's own."""
+        # Orphans would wait behind the backlog of earlier faults.
+        give_up = time.monotonic() + _CATCH_UP_SECONDS
+        self._cluster.until(
+            lambda: self._load.heads - self._cluster.ended < _CAUGHT_UP_RUNS or time.monotonic() > give_up, "a calm"
+        )
         outcome = self.sigkill(random)
         kill = self._cluster.kills[-1]
         self._cluster.until(lambda: kill.seconds is not None or not kill.orphans, "the orphans to run again")
@@ -183,5 +191,7 @@ class Faults:
 
         (code,) = cluster.until(exited, "a replica to drain")
         seconds = round(time.monotonic() - began, 1)
+        if seconds >= cluster.settings.drain_seconds:
+            cluster.cut_short.update(cluster.owners_of(replica))
         cluster.wait_for_replicas()
         return {"exit_code": code, "drain_seconds": seconds}

@@ -9,9 +9,9 @@ from random import Random
 from tests.chaos.cluster import Stopped
 
 # Rough seconds from the start of each to the next on its track. They only set the load's rate.
-ON_REPLICAS = {"sigkill": 10, "sigstop": 18, "sigterm": 10, "add_and_remove_replica": 12, "exhaust_memory": 10}
+ON_REPLICAS = {"sigkill": 12, "sigstop": 19, "sigterm": 15, "add_and_remove_replica": 22, "exhaust_memory": 30}
 ON_SERVICES = {"kill_broker": 24, "step_down": 6, "cut_connections": 6, "add_partitions": 4, "kill_primary": 16}
-ALONE = {"sigkill_alone": 20, "mongodb_gone": 90, "kafka_gone": 95}
+ALONE = {"sigkill_alone": 45, "mongodb_gone": 90, "kafka_gone": 95}
 EVERY_KIND = len(ON_REPLICAS | ON_SERVICES | ALONE)
 _PAUSE_SECONDS = 2
 

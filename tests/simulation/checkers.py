@@ -117,7 +117,10 @@ class Checkers:
         server = self._server
         heads = server.find("runs", {"ended": None, "_id": {"$nin": sorted(self.may_stay_open)}})
         unread = server.find("mail", {"rank": 1})
-        return heads + unread + server.find("tickets", {}) + server.find("runs", {"owner": {"$exists": True}})
+        # A dead owner's late write can leave a ticket at a free lock. Whoever comes next removes it.
+        taken = [lock["_id"] for lock in server.find("locks", {})]
+        tickets = server.find("tickets", {"lock": {"$in": taken}})
+        return heads + unread + tickets + server.find("runs", {"owner": {"$exists": True}})
 
     def idle_is_free(self):
         """No living process keeps a run, now that all of them have ended or wait."""

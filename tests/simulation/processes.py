@@ -86,8 +86,11 @@ class Replica(Process):
     def drain(self):
         async def drain():
             await asyncio.gather(self.worker.drain(), self.quarantine.drain())
-            # One that could not hand its runs back in time is, to the fleet, one that died.
-            self.world.deaths += bool(self.world.server.count("runs", {"owner": self.base.lease.owner}))
+            # One that could not even say that it was leaving is, to the fleet, one that died.
+            server = self.world.server
+            for process in (each for each in self.world.processes if self in (each, each.parent)):
+                said_so = server.count("workers", {"_id": (owner := process.base.lease.owner), "draining": True})
+                self.world.deaths += bool(server.count("runs", {"owner": owner})) and not said_so
             self.end()
 
         if self.worker.ready and not self.draining and self.may_fail:

@@ -27,6 +27,8 @@ class Core:
             base, self.postman, Outbox(base, self.postman, self.locksmith, self.dead_letters), self.dead_letters
         )
         self.recovery = Recovery(base, self.runs)
+        # Whether a drain has ended with no head left in this worker's name.
+        self.handed_back = False
         self._weights = Weights()
         self._make_threads = make_threads
 
@@ -42,7 +44,7 @@ class Core:
         base.tasks.every(30, base.store.database.sync_clock)
 
     def stop_starting(self) -> None:
-        self.runs.stopping = True
+        self.runs.stopping = self.base.lease.draining = True
         for run in list(self.runs.active.values()):
             run.stop()
 
@@ -58,7 +60,8 @@ class Core:
                 for run in list(runs.active.values()):
                     run.hand_back()
                 await self.emptied()
-                await self.recovery.let_go({head["_id"]: head["epoch"] for head in await store.heads.owned_by(owner)})
+                await store.heads.hand_back(owner)
+                self.handed_back = True
                 await self.postman.scheduler.settled()
 
     async def emptied(self) -> None:

@@ -89,7 +89,7 @@ class Host:
         """Remove the heartbeat of a worker that owns nothing more."""
         self.base.lease.end()
         await asyncio.to_thread(flush_traces)
-        if not self.core.runs.active:
+        if self.core.handed_back:
             try:
                 await asyncio.wait_for(self.base.store.workers.remove([self.base.lease.owner]), 1)
             except TimeoutError:
@@ -117,7 +117,7 @@ class Host:
                 self._report_block()
             reported = blocked
             if time.monotonic() > self._exit_by:
-                log.error("worker.stalled", outcome="it could not drain, so its runs are charged an attempt")
+                log.error("worker.stalled", outcome="it could not drain, so other workers take its runs")
                 os._exit(1)
 
     def _loop_is_alive(self) -> None:

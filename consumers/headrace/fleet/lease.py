@@ -23,6 +23,8 @@ class Lease:
         self.owner = ""
         # How often the heartbeat has come back after it was late, when steps may be waiting for it.
         self.lapses = 0
+        # Told to the fleet, so that runs which it fails to hand back in time are not charged.
+        self.draining = False
 
     def allows(self, owner: str | None) -> bool:
         """Whether no other worker can yet have taken the runs of `owner`."""
@@ -51,11 +53,12 @@ class Lease:
                 synced_at = self._monotonic()
             sent = self._monotonic()
             expires = store.now() + round(self._dead_after * 1000)
-            if not self.owner or not await store.workers.beat(self.owner, expires, about()):
+            news = about() | ({"draining": True} if self.draining else {})
+            if not self.owner or not await store.workers.beat(self.owner, expires, news):
                 self._lives += 1
                 owner = f"{self._identity}.{self._lives}"
                 self._valid_until = float("-inf")
-                await store.workers.register(owner, expires, about())
+                await store.workers.register(owner, expires, news)
                 self.owner = owner
             answered = self._monotonic()
             if self._valid_until - answered < self._dead_after / 2:

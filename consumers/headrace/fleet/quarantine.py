@@ -93,7 +93,9 @@ class Quarantine:
             if self._waiting and len(self._cells) < CELLS:
                 self._open_cell()
             if not await cell.run(group):
-                if not self._draining:
+                if self._draining:
+                    await self._core.recovery.recover(cell.owner, draining=True)
+                else:
                     self._base.metrics.quarantine_deaths.inc()
                     log.warning("quarantine.died", runs=list(group)[:10])
                 await self._base.store.workers.remove([cell.owner])

@@ -60,14 +60,10 @@ class Recovery:
         }
         lasting = {key: epoch for key, epoch in strays.items() if self._strays.get(key) == epoch}
         self._strays = strays
-        await self.let_go(lasting)
-
-    async def let_go(self, epochs: dict[str, int]) -> None:
-        """Release heads at no cost to their attempts."""
-        now = self._base.now()
-        if epochs:
+        if lasting:
+            now = self._base.now()
             await self._store.heads.release(
-                [(key, Release(Status.ENQUEUED, epoch, None, due=now)) for key, epoch in epochs.items()]
+                [(key, Release(Status.ENQUEUED, epoch, None, due=now)) for key, epoch in lasting.items()]
             )
 
     async def judge_others(self) -> None:
@@ -79,7 +75,11 @@ class Recovery:
         # A worker registers before it owns anything, so one that is missing from the later read is dead.
         owners = await store.heads.owners()
         workers = await store.workers.all()
-        if any(worker["expires"] < now for worker in workers):
+        if late := [worker for worker in workers if worker["expires"] < now]:
+            for worker in late:
+                # Before the heartbeat goes, since that alone says that the worker was leaving.
+                if worker.get("draining"):
+                    await self.recover(worker["_id"], draining=True)
             await store.workers.condemn(now)
             workers = await store.workers.all()
         # Nobody can be late before then. The bound is for heads that a dead worker's last write left behind.
@@ -90,14 +90,16 @@ class Recovery:
             if owner not in living:
                 await self.recover(owner)
 
-    async def recover(self, owner: str) -> None:
-        base = self._base
+    async def recover(self, owner: str, *, draining: bool = False) -> None:
+        base, heads = self._base, self._store.heads
         due = base.now() + round(base.settings.delivery.retry_seconds * 1000)
         try:
-            count = await self._store.heads.recover(owner, due, QUARANTINE_FROM)
+            count = await (heads.hand_back(owner) if draining else heads.recover(owner, due, QUARANTINE_FROM))
         except WriteRefused as refusal:
             log.error("worker.not_recovered", worker=owner, reason=str(refusal))
             return
-        if count:
+        if count and draining:
+            log.warning("worker.drain_finished", worker=owner, runs=count)
+        elif count:
             base.metrics.recovered.inc(count)
             log.warning("worker.recovered", worker=owner, runs=count)

@@ -65,6 +65,8 @@ _PATIENT = {
 _IMPATIENT = {"serverSelectionTimeoutMS": 2500, "connectTimeoutMS": 2000, "heartbeatFrequencyMS": 1000}
 _MAX_PAUSE_SECONDS = 1.0
 _MAX_ANSWER_SECONDS = 640.0
+_ROOM_FOR_SLOWER = 6
+_SLOW_SPELL_SECONDS = 30
 
 
 def open_client(uri: str, setting: str, *, patient: bool, **fixed: Any) -> AsyncMongoClient[Document]:
@@ -146,23 +148,28 @@ class Patience:
     def __init__(self, *, patient: bool, outage: Outage | None = None) -> None:
         self._patient = patient
         self._outage = outage or Outage()
+        # How long a request may go unanswered before it is repeated: longer for a while after a slow answer.
+        self._usual_seconds = self._slow_seconds = 10.0 if patient else 60.0
+        self._slow_until = 0.0
 
     async def __call__(self, request: Callable[[], Awaitable[T]], *, writes: bool = False) -> T:
         """An OperationFailure that comes out of this is permanent."""
-        started = time.monotonic()
+        clock = asyncio.get_running_loop().time
+        started = clock()
         # One connection can die silently while the server lives. The wait doubles, so a slow query gets through.
-        answer_seconds = 10.0 if self._patient else 60.0
+        answer_seconds = self._slow_seconds if started < self._slow_until else self._usual_seconds
         pause_seconds = 0.05
         waiting = answered = False
         try:
             while True:
+                asked = clock()
                 try:
                     async with asyncio.timeout(answer_seconds):
                         result = await request()
                 except (PyMongoError, OSError) as error:
                     if isinstance(error, OperationFailure) and error.code in PERMANENT:
                         raise
-                    if not self._patient and (writes or time.monotonic() - started > 0.3):
+                    if not self._patient and (writes or clock() - started > 0.3):
                         raise Unavailable(f"MongoDB is unavailable: {describe(error)}") from None
                     if isinstance(error, TimeoutError):
                         answer_seconds = min(answer_seconds * 2, _MAX_ANSWER_SECONDS)
@@ -171,9 +178,17 @@ class Patience:
                         self._outage.holds_up(error)
                 else:
                     answered = True
+                    self._note_answer(asked, clock())
                     return result
                 await asyncio.sleep(pause_seconds)
                 pause_seconds = min(pause_seconds * 2, _MAX_PAUSE_SECONDS)
         finally:
             if waiting:
                 self._outage.lets_go(answered)
+
+    def _note_answer(self, asked: float, now: float) -> None:
+        """An overloaded server goes on with a write that was given up, so a repeat would double its work."""
+        allowed = min((now - asked) * _ROOM_FOR_SLOWER, _MAX_ANSWER_SECONDS)
+        if allowed > self._usual_seconds:
+            self._slow_seconds = max(allowed, self._slow_seconds if now < self._slow_until else 0)
+            self._slow_until = now + _SLOW_SPELL_SECONDS

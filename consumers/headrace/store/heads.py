@@ -107,6 +107,12 @@ class Heads:
         updates = [Update(suspects, charged(lane=ROUTER), index="owned"), Update(others, charged(), index="owned")]
         return await self._database.update(RUNS, updates)
 
+    async def hand_back(self, owner: str) -> int:
+        """Release the runs of an owner that is leaving, at no cost to their attempts."""
+        values = {"status": Status.ENQUEUED.value, "due": self._database.now_ms()}
+        change = {"$set": values, "$inc": {"epoch": 1}, "$unset": {"owner": ""}}
+        return await self._database.update(RUNS, [Update({"owner": owner}, change, index="owned")])
+
     async def parked(self, workflow: str, versions: Collection[int], lanes: Collection[str], worker: str) -> list[Head]:
         """Parked runs that this worker may be able to continue, and has not tried."""
         where = {

@@ -33,6 +33,22 @@ def test_steps_that_end_in_time_are_recorded_and_the_rest_handed_back_at_no_cost
     assert {entry["attempt"] for entry in ledger.entries("holding")} == {1}
 
 
+def test_a_drain_that_is_cut_off_is_finished_by_another_worker_at_no_cost(rig):
+    leaving = rig.worker(drain_seconds=60)
+    run = rig.client.start("gated", "g")
+    rig.ledger.wait("holding")
+    leaving.terminate(wait=False)
+    wait_for(lambda: rig.database.workers.count_documents({"draining": True}))
+    leaving.kill()
+
+    heir = rig.worker()
+    rig.ledger.wait("holding", pid=heir.pid, timeout=PATIENCE)
+    assert run.describe().attempt == 1
+    assert [event["runs"] for event in heir.events("worker.drain_finished")] == [1]
+    rig.ledger.open_gate("g")
+    assert run.result(PATIENCE) == heir.pid
+
+
 @pytest.mark.slow
 def test_a_stalled_worker_fails_its_liveness_probe_and_its_drain_is_charged(rig):
     stalled = rig.worker(drain_seconds=1)
