@@ -10,7 +10,6 @@ from confluent_kafka.admin import AdminClient
 from pymongo import MongoClient
 from pymongo.errors import PyMongoError
 
-from headrace.model.runs import OPEN
 from headrace.stack.server import HOST
 from tests.chaos.load import APP
 
@@ -127,12 +126,10 @@ class Cluster:
                         replica.kill()
 
     def _count_ended(self):
-        while not self.stopping.wait(2):
+        while not self.stopping.wait(4):
             with suppress(PyMongoError):
-                # Counting the open runs costs the servers far less.
-                runs = self.database.runs
-                where = {"workflow": {"$in": runs.distinct("workflow")}, "status": {"$in": list(OPEN)}}
-                self.ended = runs.estimated_document_count() - runs.count_documents(where, hint="by_workflow")
+                # The collection's estimated count is cheaper, but goes wrong when a member is killed.
+                self.ended = self.database.runs.count_documents({"ended": {"$gte": 0}}, hint="ended")
 
     def _follow_owners(self):
         while not self.stopping.wait(0.25):
