@@ -13,7 +13,7 @@ from headrace.model.settings import Settings
 from headrace.model.sizing import TopicPlan
 from headrace.store.deployment import Status
 
-MONGO = Status("8.0.0", "replica set", "rs", "a", ("a", "b", "c"), 1.0, 0)
+MONGO = Status("8.0.0", "replica set", "a", ("a", "b", "c"), 1.0, 0)
 
 
 def reading(seconds, *lags, lane="WorkFlow", age=9.0, **stored):

@@ -12,7 +12,6 @@ from headrace.store.database import Document
 class Status:
     version: str
     topology: str  # "replica set", "sharded" or "standalone"
-    replica_set: str | None
     primary: str | None
     members: tuple[str, ...]
     round_trip_ms: float

@@ -55,7 +55,6 @@ class MongoDatabase:
         return Status(
             version=build["version"],
             topology=topology(hello),
-            replica_set=hello.get("setName"),
             primary=hello.get("primary"),
             members=tuple(host for kind in ("hosts", "passives", "arbiters") for host in hello.get(kind, ())),
             round_trip_ms=round(seconds * 1000, 2),
