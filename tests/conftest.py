@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         config.stash[_RUN] = config.workerinput["headrace_run"]
     else:
+        # A shell's background job ignores Ctrl-C, and so would every command that a test interrupts.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         config.stash[_RUN] = tempfile.mkdtemp(prefix="headrace-tests-"), os.getpid()
 
 

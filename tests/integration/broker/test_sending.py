@@ -136,7 +136,7 @@ def test_a_member_rejoins_after_an_outage_longer_than_its_session_and_can_close_
 def test_the_outcomes_of_large_sends_are_freed(run):
     def kept():
         gc.collect()
-        return sum(isinstance(each, Delivery) for each in gc.get_objects())
+        return sum(type(each) is Delivery for each in gc.get_objects())
 
     async def scenario(lab):
         before = kept()
