@@ -1,10 +1,13 @@
-"""Runs engines in turn on the same workloads."""
+"""Runs engines in turn on the same workloads.
+
+A machine's speed drifts over minutes, so the engines take turns in rounds, and the headline is sampled in each.
+"""
 
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +41,37 @@ class Plan:
     def in_depth(self, workload: Workload) -> bool:
         return self.thorough or workload.name == HEADLINE
 
+    def rounds(self) -> list["Plan"]:
+        """Every round has the headline, and a share of the other workloads."""
+        headline = [load for load in self.workloads if load.name == HEADLINE]
+        others = [load for load in self.workloads if load.name != HEADLINE]
+        shares = [headline + others[first :: self.repeats] for first in range(self.repeats)]
+        return [replace(self, workloads=share) for share in shares if share]
+
     def minutes(self) -> float:
         """A rough forecast: the samples, their warm-ups and checks, and the engines' starts."""
         loads = [load for name in self.engines for load in self.workloads if ENGINES[name].runs(load)]
         samples = sum(
             self.seconds_for(load) * (self.repeats * (3 if self.in_depth(load) else 1) + 0.7) for load in loads
         )
-        return (samples * 1.1 + 10 * len(self.engines)) / 60
+        return (samples * 1.1 + 15 * len(self.engines) * len(self.rounds())) / 60
 
 
 async def _measure(engine: Engine, workload: Workload, plan: Plan, cell: dict[str, Any]) -> None:
-    seconds = plan.seconds_for(workload)
+    """Add this round's samples to the cell."""
+
+    def add(figure: str, summarise: Callable[[list[Any]], dict[str, Any]], samples: list[Any]) -> None:
+        cell[figure] = summarise(cell.get(figure, {}).get("samples", []) + samples)
+
+    seconds, repeats = plan.seconds_for(workload), 1 if workload.name == HEADLINE else plan.repeats
     guide = await measure.warm_up(engine, workload, seconds)
-    cell["end_to_end"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats)
+    samples = await measure.throughput(engine, workload, guide, seconds, repeats)
+    add("end_to_end", measure.medians, samples)
     if plan.in_depth(workload):
-        cell["latency"] = await measure.latency(engine, workload, seconds * plan.repeats / 2)
+        add("latency", measure.percentiles, await measure.latencies(engine, workload, seconds * repeats))
         if engine.holds_backlog:
-            guide = cell["end_to_end"]["samples"][-1]
-            cell["backlog"] = await measure.throughput(engine, workload, guide, seconds, plan.repeats, backlog=True)
+            drains = await measure.throughput(engine, workload, samples[-1], seconds, repeats, backlog=True)
+            add("backlog", measure.medians, drains)
 
 
 async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Services | None, results: Results) -> None:
@@ -84,7 +100,7 @@ async def _run_engine(name: str, pending: list[Workload], plan: Plan, on: Servic
             finally:
                 cell["machine_cpu_percent"] = psutil.cpu_percent()
                 results.save()
-            rate = cell["end_to_end"]["runs_per_second"]
+            rate = cell["end_to_end"]["samples"][-1]["runs_per_second"]
             print(f"{name:13}{workload.name:15}{rate:10,.1f} runs/s  ({time.monotonic() - began:.0f} s)", flush=True)
 
 
@@ -94,25 +110,29 @@ async def _run_workloads(results: Results, name: str, plan: Plan, on: Services |
         await _run_engine(name, pending, plan, on, results)
 
 
+async def _run_round(plan: Plan, on: Services | None, results: Results) -> None:
+    for name in plan.engines:
+        try:
+            if name == "restate" and not plan.unconfined:
+                tools.restate_server()  # Fetched while there is a network.
+                await run_confined(_run_workloads, results, name, plan, on)
+            else:
+                await _run_workloads(results, name, plan, on)
+        except Exception as error:
+            results.data["engines"][name]["error"] = f"{type(error).__name__}: {error}"
+            print(f"{name} could not be run: {error}", flush=True)
+        results.save()
+
+
 async def compare(plan: Plan, results: Results) -> bool:
     """Returns whether everything was measured. One engine's failure does not stop the others."""
     print(f"This takes about {plan.minutes():.0f} min; results go to {results.path}", flush=True)
-    results.save(repeats=plan.repeats, seconds=plan.seconds, processes=plan.processes, engines={})
-    for on_kafka in (True, False):
-        names = [name for name in plan.engines if ENGINES[name].on_kafka == on_kafka]
-        with ExitStack() as stack:
-            on = stack.enter_context(services()) if on_kafka and names else None
-            for name in names:
-                results.data["engines"][name] = {"label": ENGINES[name].label, "workloads": {}}
-                try:
-                    if name == "restate" and not plan.unconfined:
-                        tools.restate_server()  # Fetched while there is a network.
-                        await run_confined(_run_workloads, results, name, plan, on)
-                    else:
-                        await _run_workloads(results, name, plan, on)
-                except Exception as error:
-                    results.data["engines"][name]["error"] = f"{type(error).__name__}: {error}"
-                    print(f"{name} could not be run: {error}", flush=True)
-                results.save()
+    engines = {name: {"label": ENGINES[name].label, "workloads": {}} for name in plan.engines}
+    results.save(repeats=plan.repeats, seconds=plan.seconds, processes=plan.processes, engines=engines)
+    for share in plan.rounds():
+        for on_kafka in (True, False):
+            names = [name for name in plan.engines if ENGINES[name].on_kafka == on_kafka]
+            with services() if on_kafka and names else nullcontext() as on:
+                await _run_round(replace(share, engines=names), on, results)
     records = results.data["engines"].values()
     return not any("error" in part for record in records for part in (record, *record["workloads"].values()))

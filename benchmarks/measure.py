@@ -71,14 +71,18 @@ async def warm_up(engine: Engine, workload: Workload, seconds: float) -> Sample:
 
 async def throughput(
     engine: Engine, workload: Workload, guide: Sample, seconds: float, repeats: int, *, backlog: bool = False
-) -> dict[str, Any]:
-    """Medians of `repeats` samples. Each is sized from the one before, and the first from `guide`."""
+) -> list[Sample]:
+    """Each sample is sized from the one before, and the first from `guide`."""
     samples: list[Sample] = []
     while len(samples) < repeats:
         guide = await batch(engine, workload, _runs_for(seconds, guide), seconds, backlog=backlog)
         # In a sample much shorter than intended, the ramp at either end understates the rate.
         if guide["seconds"] >= seconds * 2 / 3 or guide["runs"] == _MOST_RUNS:
             samples.append(guide)
+    return samples
+
+
+def medians(samples: Sequence[Sample]) -> dict[str, Any]:
     cpu = [sample["cpu_ms_per_run"] for sample in samples]
     return {
         "runs_per_second": statistics.median(sample["runs_per_second"] for sample in samples),
@@ -92,8 +96,8 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
-async def latency(engine: Engine, workload: Workload, seconds: float) -> dict[str, float]:
-    """One run at a time for `seconds`, from the start to the result in the caller's hands."""
+async def latencies(engine: Engine, workload: Workload, seconds: float) -> list[float]:
+    """One run at a time for `seconds`: milliseconds from the start to the result in the caller's hands."""
     times_ms: list[float] = []
     async with asyncio.timeout(_PATIENCE_SECONDS + seconds):
         await engine.one(workload, workload.jobs(1)[0])  # It may open the client's path for results.
@@ -102,6 +106,11 @@ async def latency(engine: Engine, workload: Workload, seconds: float) -> dict[st
             (job,) = workload.jobs(1)
             began = time.perf_counter()
             result = await engine.one(workload, job)
-            times_ms.append((time.perf_counter() - began) * 1000)
+            times_ms.append(round((time.perf_counter() - began) * 1000, 2))
             check(workload, [job], [result])
-    return {"runs": len(times_ms), "p50_ms": percentile(times_ms, 0.5), "p99_ms": percentile(times_ms, 0.99)}
+    return times_ms
+
+
+def percentiles(times_ms: Sequence[float]) -> dict[str, Any]:
+    p50, p99 = percentile(times_ms, 0.5), percentile(times_ms, 0.99)
+    return {"runs": len(times_ms), "p50_ms": p50, "p99_ms": p99, "samples": times_ms}
