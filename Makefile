@@ -33,6 +33,7 @@ test-slow: $(INSTALLED) ## Run the tests that take too long for CI
 	$(PYTEST) -m slow --timeout 1800 $(ARGS)
 
 test-sharded: $(INSTALLED) ## Run the integration suite through mongos, on two shards
+	$(BIN)/python -m tests.support.browser
 	$(BIN)/python -m tests.sharded -n $(JOBS) $(ARGS)
 
 bench: $(INSTALLED) ## Measure speed and memory beside the plain pattern

@@ -102,6 +102,11 @@ def test_apply_shards_every_collection_once(cli):
     assert {row["action"] for row in cli("shard", "apply", "--json").json()} == {"keep"}
 
 
+def test_runs_can_be_listed_between_sharding_and_the_first_worker(cli):
+    cli("shard", "apply")
+    assert cli("runs", "list", "--json").json() == []
+
+
 def test_another_shard_key_is_refused(cli, database):
     database.client.admin.command("shardCollection", f"{database.name}.journal", key={"epoch": 1})
     refused = cli("shard", "apply", check=False)

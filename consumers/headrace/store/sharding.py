@@ -12,7 +12,9 @@ from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.settings import Settings
 from headrace.store.connection import close_client, describe, open_client
 from headrace.store.database import Document
+from headrace.store.mongo import MongoDatabase
 from headrace.store.routing import BY_RUN, RUN, SHARD_KEYS, index_name
+from headrace.store.schema import INDEXES
 
 _UNAUTHORIZED = 13
 _RUN_OF_ID = {"$regexFind": {"input": "$_id", "regex": "^[^/]*/[^/]*"}}
@@ -37,6 +39,7 @@ async def apply_shards(settings: Settings) -> list[ShardPlan]:
     name = settings.mongo.database
     async with _cluster(settings) as client:
         todo = [each.collection for each in await _plan(client, name) if each.action == "shard"]
+        await _create_indexes(settings)
         for collection in todo:
             await _shard(client, name, collection)
         return [
@@ -82,6 +85,15 @@ async def _plan(client: AsyncMongoClient[Document], database: str) -> list[Shard
         shards = await client.config.chunks.distinct("shard", {"uuid": entry["uuid"]})
         plans.append(ShardPlan(collection, key, "keep", tuple(sorted(shards))))
     return plans
+
+
+async def _create_indexes(settings: Settings) -> None:
+    """Sharding creates a missing collection, and reads fail on one that lacks the index they name."""
+    database = MongoDatabase(settings, patient=False)
+    try:
+        await database.prepare(INDEXES)
+    finally:
+        await database.close()
 
 
 async def _shard(client: AsyncMongoClient[Document], database: str, name: str) -> None:
