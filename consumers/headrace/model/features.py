@@ -14,6 +14,8 @@ class Feature(StrEnum):
     SIGNALS_ASIDE = "signals-aside"
     # A record that is sent for an event is dated now, and has the event's own time in a header.
     EVENT_TIMES = "event-times"
+    # A worker takes a large limit's tokens in blocks, which the meter lists.
+    TOKEN_LEASES = "token-leases"
 
 
 FEATURES = frozenset(Feature)

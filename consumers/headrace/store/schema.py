@@ -79,7 +79,13 @@ LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True
 )
-METERS = _collection("meters", _index("expires", "expires"), sharded=True, lapses=True)
+METERS = _collection(
+    "meters",
+    _index("expires", "expires"),
+    _index("recalled", "recalled", only_with="recalled"),
+    sharded=True,
+    lapses=True,
+)
 CONTROLS = _collection("controls", _index("changed", "changed"))
 SCHEDULES = _collection(
     "schedules", _index("due", "due", only_with="due"), _index("declared", "seen", only_with="seen")

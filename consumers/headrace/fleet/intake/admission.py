@@ -71,7 +71,7 @@ class Admitter:
             self._drop_repeats,
             self._make_heads,
             self._refuse_over_the_cap,
-            StartLimits(store, policy, stamps, releaser).hold_or_refuse,
+            StartLimits(store, policy, stamps, releaser, runs.features).hold_or_refuse,
             self._place,
             self._store_and_begin,
             self._write_dead_letters,

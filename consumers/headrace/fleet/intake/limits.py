@@ -1,7 +1,8 @@
 """The stage of admission that applies limits, pauses and disabled workflows."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 
 from headrace.engine.rules import admission
 from headrace.engine.rules.admission import Applicant
@@ -9,6 +10,7 @@ from headrace.fleet.chores.throttle import ThrottleReleaser
 from headrace.fleet.intake.arrivals import StartBatch
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.errors import Code
+from headrace.model.features import Feature
 from headrace.model.meters import hard_meter
 from headrace.model.runs import Failure, Stamps, Status, scoped
 from headrace.model.topics import BATCH, BUTTON
@@ -23,11 +25,14 @@ _ENDINGS = {
 
 
 class StartLimits:
-    def __init__(self, store: Store, policy: PolicyCache, stamps: Stamps, releaser: ThrottleReleaser) -> None:
+    def __init__(
+        self, store: Store, policy: PolicyCache, stamps: Stamps, releaser: ThrottleReleaser, features: Container[str]
+    ) -> None:
         self._store = store
         self._policy = policy
         self._stamps = stamps
         self._releaser = releaser
+        self._features = features
 
     async def hold_or_refuse(self, batch: StartBatch) -> None:
         """Decide the heads that may not start now. Those of runs that exist are dropped, so that they cost no token."""
@@ -35,14 +40,15 @@ class StartLimits:
         if not applicants:
             return
         store = self._store
-        meters = dict.fromkeys(
-            m for each in applicants.values() for m in (each.hard, each.rules.soft, each.rules.own) if m
-        )
+        meters = Counter(m for each in applicants.values() for m in (each.hard, each.rules.soft, each.rules.own) if m)
         duplicates, held, seen = await asyncio.gather(
             store.heads.peek(applicants, ()),
             store.held.queues(dict.fromkeys(each.queue for each in applicants.values())),
-            store.meters.look(meters),
+            store.meters.look(meters, meters),
         )
+        if held:
+            # A lease that covers this batch says too little about what is left for the held runs.
+            seen = await store.meters.look(meters) if seen.stored.keys() != {meter.id for meter in meters} else seen
         if held and (emptied := await self._releaser.release_short_queues(held, seen)):
             held, seen = [queue for queue in held if queue not in emptied], await store.meters.look(meters)
         batch.heads = [head for head in batch.heads if head.key not in duplicates]
@@ -71,7 +77,8 @@ class StartLimits:
     ) -> list[str | None]:
         """Take tokens for those that may start. Returns the reason that stops each, or None."""
         reasons, wanted = admission.admit(applicants, seen.left, held, now)
-        granted = await self._store.meters.take(wanted, seen, self._stamps)
+        may_lease = Feature.TOKEN_LEASES in self._features
+        granted = await self._store.meters.take(wanted, seen, self._stamps, may_lease=may_lease)
         if granted != dict(wanted):
             # Another worker drew on a meter since it was read.
             reasons, _ = admission.admit(applicants, granted, held, now)

@@ -37,6 +37,8 @@ WorkerRole = Literal["all", "consumer", "router"]
 # Past this commit time, lanes take fewer runs in proportion.
 _SLOW_COMMIT_SECONDS = 0.5
 _FEWEST_SLOTS = 10
+# In an outage, a drain gives up on returning its leased tokens.
+_RETURN_SECONDS = 3
 
 
 class Worker:
@@ -151,10 +153,15 @@ class Worker:
                 await asyncio.gather(*(_stop_when_free(busy, reader) for busy, reader in self._readers))
         for stop in (*self._chores, *(reader.stop for _, reader in self._readers)):
             stop()
-        closing = asyncio.gather(*(source.close() for source in self.sources.values()))
+        closing = asyncio.gather(self._return_leases(), *(source.close() for source in self.sources.values()))
         await self.executor.drain(max(0.0, deadline - executor.monotonic()))
         await closing
         await self._sandbox.close()
+
+    async def _return_leases(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RETURN_SECONDS):
+                await self.executor.store.meters.return_leases(self.executor.stamps, every=True)
 
     def about(self) -> Document:
         """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
@@ -243,6 +250,7 @@ class Worker:
         self._keep_doing("recovery", executor.recovery.recover_dead_workers, executor.lease.beat_seconds)
         self._keep_doing("parked-runs", self._claim_parked, 2)
         self._keep_doing("pacing", self._pace, 1)
+        self._keep_doing("token-leases", partial(executor.store.meters.return_leases, executor.stamps), POLL_SECONDS)
         if self.serves(topics.CONTROL):
             poller = ChorePoller(
                 executor.store,
