@@ -102,6 +102,8 @@ class AsyncLocks:
             elif live:
                 raise Refused(f"Already Executing: the lock {key} is held {_by(live[0])}")
             elif waiters := await self._store.locks.oldest(lock, 1):
+                # Its ticket may be a stray, which runs that find the lock free never see.
+                await self._store.locks.postpone([lock], self._connection.stamps.next(now), now)
                 raise Refused(f"Already Executing: the run {waiters[0].run_id} is waiting for the lock {key}")
             else:
                 mine = Holder(ticket, now, next_fence(before, now), 1, value=value, until=until)
@@ -143,7 +145,8 @@ class AsyncLocks:
         waiters = [ticket.run_id for ticket in tickets if ticket.id not in runs]
         waiting = len(waiters)
         if len(tickets) == len(runs) + _WAITERS_SHOWN:
-            waiting = max(waiting, await self._listing.count_tickets(lock) - len(runs))
+            ticketed = sum(each.run_id is not None and each.on_conflict is None for each in live)
+            waiting = max(waiting, await self._listing.count_tickets(lock) - ticketed)
         holders = []
         for each in live:
             head = heads.get(runs.get(each.ticket, ""), {})

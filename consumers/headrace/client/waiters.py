@@ -32,7 +32,7 @@ Mark = tuple[str, str]
 class Waiters:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: dict[Mark, list[asyncio.Future[None]]] = {}
+        self._waiting: dict[Mark, list[asyncio.Future[Reply | None]]] = {}
         self._unchecked: dict[Mark, None] = {}
         self._wake = asyncio.Event()
         self._checking: asyncio.Task[None] | None = None
@@ -48,8 +48,7 @@ class Waiters:
         await self._wait((MAIL, mail_id))
 
     async def answer(self, mail_id: str) -> Reply:
-        await self.answered(mail_id)
-        return await self._read_answer(mail_id)
+        return await self._wait((MAIL, mail_id)) or await self._read_answer(mail_id)
 
     async def _read_answers(self, ids: list[str]) -> list[Reply]:
         answers = await self._store.inbox.answers(ids)
@@ -63,9 +62,10 @@ class Waiters:
                     await task
         self._fail_all(Unavailable("the client was closed"))
 
-    async def _wait(self, mark: Mark) -> None:
+    async def _wait(self, mark: Mark) -> Reply | None:
+        """Gives the answer too, if it was found by reading it."""
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[None] = loop.create_future()
+        future: asyncio.Future[Reply | None] = loop.create_future()
         self._joined_at = loop.time()
         self._waiting.setdefault(mark, []).append(future)
         self._unchecked[mark] = None
@@ -73,7 +73,7 @@ class Waiters:
         if self._checking is None or self._checking.done():
             self._checking = asyncio.create_task(self._check())
         try:
-            await future
+            return await future
         finally:
             with suppress(KeyError, ValueError):
                 self._waiting[mark].remove(future)
@@ -118,8 +118,8 @@ class Waiters:
                 elif "hold" in head and hold_warnings.allows(head["hold"], asyncio.get_running_loop().time()):
                     log.warning("Run %r is held: %s", head["run_id"], REMEDIES.get(head["reason"], head["reason"]))
         if ids := [identity for collection, identity in marks if collection == MAIL]:
-            for identity in await self._store.inbox.answers(ids):
-                self._resolve((MAIL, identity))
+            for identity, reply in (await self._store.inbox.answers(ids)).items():
+                self._resolve((MAIL, identity), reply)
 
     async def _follow(self) -> None:
         with suppress(Unavailable):
@@ -152,10 +152,10 @@ class Waiters:
         self._unchecked = dict.fromkeys(self._waiting)
         self._wake.set()
 
-    def _resolve(self, mark: Mark) -> None:
+    def _resolve(self, mark: Mark, reply: Reply | None = None) -> None:
         for future in self._waiting.pop(mark, ()):
             if not future.done():
-                future.set_result(None)
+                future.set_result(reply)
 
     def _fail_all(self, error: Exception) -> None:
         waiting, self._waiting = self._waiting, {}

@@ -16,6 +16,8 @@ class Feature(StrEnum):
     EVENT_TIMES = "event-times"
     # A worker takes a large limit's tokens in blocks, which the meter lists.
     TOKEN_LEASES = "token-leases"
+    # A run that finds a lock free holds it with no ticket.
+    FREE_LOCKS = "free-locks"
 
 
 FEATURES = frozenset(Feature)

@@ -18,10 +18,12 @@ class Holder(Struct, frozen=True, omit_defaults=True):
     value: str | None = None
     # When a run is overdue, or an outside holder's time is up.
     until: int | None = None
+    # Only for a run that found the lock free, and so has no ticket to say it.
+    on_conflict: OnConflict | None = None
 
 
 class Ticket(Struct, frozen=True, omit_defaults=True):
-    """One acquisition by one run. It exists from joining until leaving, whether it waits or holds."""
+    """One acquisition by one run. It exists from joining until leaving, unless the run found the lock free."""
 
     id: str = msgspec.field(name="_id")
     v: int

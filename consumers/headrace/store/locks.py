@@ -113,20 +113,29 @@ class Locks:
             elif new.holders:
                 updates.append(Update(where, {"$set": values, "$unset": {"due": ""}}))
             else:
-                deletes.append(where)
+                deletes.append(old)
         unsure: set[str] = set()
         if inserts:
             unsure.update(inserts[index]["_id"] for index in (await self._database.insert(LOCKS, inserts)).duplicates)
         if updates and await self._database.update(LOCKS, updates) != len(updates):
             unsure.update(each.where["_id"] for each in updates)
-        if deletes and await self._database.delete(LOCKS, deletes) != len(deletes):
-            unsure.update(each["_id"] for each in deletes)
+        if not await self.delete(deletes):
+            unsure.update(each.key for each in deletes)
         return unsure
+
+    async def delete(self, states: Sequence[LockState]) -> bool:
+        """Delete the documents that are still as given, and say whether all were. Each version is one lock's own."""
+        if not states:
+            return True
+        where = {"_id": any_of([each.key for each in states]), "version": {"$in": [each.version for each in states]}}
+        return await self._database.delete(LOCKS, [where]) == len(states)
 
     async def postpone(self, keys: Collection[str], version: str, due: int) -> None:
         """Have these locks visited then, and change nothing else about them."""
-        blank = {"v": STORED_FORMAT, "version": version}
-        updates = [Update({"_id": key}, {"$set": {"due": due}, "$setOnInsert": blank}, upsert=True) for key in keys]
+        updates = []
+        for number, key in enumerate(keys):
+            blank = {"v": STORED_FORMAT, "version": f"{version}-{number}"}
+            updates.append(Update({"_id": key}, {"$set": {"due": due}, "$setOnInsert": blank}, upsert=True))
         await self._database.update(LOCKS, updates)
 
     async def due(self) -> list[str]:

@@ -19,6 +19,7 @@ from headrace.model.settings import Settings
 from headrace.plumbing.outage import Outage
 from headrace.store import routing
 from headrace.store.clock import ServerClock
+from headrace.store.combining import combine_deletes, combine_updates
 from headrace.store.commands import MAX_WRITES, Commands
 from headrace.store.connection import OutageRetries, close_client, open_client
 from headrace.store.database import Document, Filter, Index, Inserted, Probe, Sort, Update, WriteRefused
@@ -129,18 +130,13 @@ class MongoDatabase:
         return outcome
 
     async def update(self, collection: str, updates: Sequence[Update]) -> int:
-        """Apply updates in order, and return how many documents matched. Those after a refusal are not applied.
+        """Apply updates in order, and return how many documents matched. After a refusal, only some are applied.
 
         An upsert whose `_id` exists but does not match counts as no match.
         """
-        statements = []
-        for where, change, upsert, index in updates:
-            statement = {"q": where, "u": change, "upsert": upsert, "multi": type(where.get("_id")) is not str}
-            if hint := index or _id_index(where):
-                statement["hint"] = hint
-            statements.append(statement)
         if not any(update.upsert for update in updates) and await self._may_be_sharded(collection):
-            return await self._write_in_waves("update", collection, statements)
+            return await self._write_in_waves("update", collection, [_statement(update) for update in updates])
+        statements = [_statement(each) if isinstance(each, Update) else each for each in combine_updates(updates)]
         total, collided = 0, None
         while statements:
             count, errors = await self._commands.write("update", collection, "updates", statements, ordered=True)
@@ -157,8 +153,10 @@ class MongoDatabase:
         return total
 
     async def delete(self, collection: str, filters: Sequence[Filter]) -> int:
+        sharded = await self._may_be_sharded(collection)
+        filters = filters if sharded else combine_deletes(filters)
         statements = [{"q": where, "limit": 0} | _hint(where, None) for where in filters]
-        if await self._may_be_sharded(collection):
+        if sharded:
             return await self._write_in_waves("delete", collection, statements)
         count, errors = await self._commands.write("delete", collection, "deletes", statements, ordered=True)
         if errors:
@@ -324,6 +322,11 @@ class MongoDatabase:
 @cache
 def _warn_once(message: str) -> None:
     logging.getLogger("headrace.settings").warning(message)
+
+
+def _statement(update: Update) -> Document:
+    where, change, upsert, index = update
+    return {"q": where, "u": change, "upsert": upsert, "multi": type(where.get("_id")) is not str} | _hint(where, index)
 
 
 def _refusal(error: Document) -> str:

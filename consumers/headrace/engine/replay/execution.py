@@ -109,9 +109,10 @@ class Execution:
         """None unless the code is in memory. It changes nothing."""
         if (code := self._code) is None:
             return None
-        sections = code.tickets.sections
-        lock = bool(sections) and not all(section.grant.done for section in sections.values())
-        return Waits(code.generation.children, lock, code.is_entity and code.main is None, bool(self._summary.attempts))
+        locks = [section.key for section in code.tickets.sections.values() if not section.grant.done]
+        return Waits(
+            code.generation.children, locks, code.is_entity and code.main is None, bool(self._summary.attempts)
+        )
 
     def suspend(self) -> None:
         """Keep the code in memory after an unclaim, for a Resume. That brings the mail afresh."""

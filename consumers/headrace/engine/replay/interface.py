@@ -104,7 +104,8 @@ class Waits(Struct, gc=False):
 
     # Their run ids.
     children: Collection[str] = ()
-    lock: bool = False
+    # Their keys.
+    locks: Collection[str] = ()
     # It is an entity between two messages.
     message: bool = False
     # A step has failed, so one may start with no new entry in the journal.

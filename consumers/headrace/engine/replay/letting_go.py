@@ -14,8 +14,10 @@ from headrace.model.topics import ROUTER
 UNKNOWN_WORKFLOW_AFTER_MS = 600_000
 # A shorter wait costs less than letting go and coming back.
 _SHORT_WAIT_MS = 50
-# The longest that a run with nothing to execute stays in memory, and the most bytes of input and journal it may have.
+# How long a run with nothing to execute stays in memory; how long while its lock is being passed on, or updates keep
+# coming; and the most bytes of input and journal that it may have.
 STAY_MS = 1000
+LONGEST_STAY_MS = 5000
 STAY_BYTES = 16_384
 # The most children that one run starts at once, or waits for, within its own worker. A wider fan-out is spread.
 LOCAL_CHILDREN = 16
@@ -81,9 +83,14 @@ def hears_of_all(waits: Waits, is_here: Callable[[str], bool], lock_is_here: boo
     Mail from another worker reaches an owned run only by a poll, which is slower than being claimed again.
     """
     children = waits.children
-    if waits.retry or (waits.lock and not lock_is_here) or (waits.message and not is_asked_here):
+    if waits.retry or (waits.locks and not lock_is_here) or (waits.message and not is_asked_here):
         return False
     return len(children) <= LOCAL_CHILDREN and all(map(is_here, children))
+
+
+def end_of_stay(since: int, moved_at: int) -> int:
+    """A stay goes on for as long as what the run waits for keeps moving, up to a bound."""
+    return min(max(since, moved_at) + STAY_MS, since + LONGEST_STAY_MS)
 
 
 class Standing(Struct, gc=False):

@@ -178,7 +178,7 @@ class Capacity:
 class Reservation:
     """One run's share of a lane, from before its head is stored until it is unclaimed."""
 
-    __slots__ = ("_capacity", "_guess", "_unweighed", "_workspace", "guessed", "memory", "staying")
+    __slots__ = ("_capacity", "_guess", "_unweighed", "_workspace", "guessed", "idle", "memory", "staying")
 
     def __init__(self, capacity: Capacity, workspace: str, weight: int | None, size_bytes: int = 0) -> None:
         self._capacity = capacity
@@ -186,7 +186,8 @@ class Reservation:
         self._guess = FULL_WEIGHT if weight is None else weight
         self._unweighed = int(weight is None)
         self.guessed = weight != 0
-        self.staying = False
+        # It is `idle` if it would be staying, had there been room for that.
+        self.staying = self.idle = False
         self.memory = MemoryReservation(capacity.memory, workspace, size_bytes)
         capacity.change(workspace, 1, self._guess, self._unweighed)
 
@@ -203,7 +204,7 @@ class Reservation:
             return False
         capacity.change(self._workspace, -1, -self._guess, -self._unweighed)
         self._guess = self._unweighed = 0
-        self.staying = True
+        self.staying, self.idle = True, False
         capacity.staying += 1
         return True
 
@@ -214,6 +215,7 @@ class Reservation:
         self._capacity.change(self._workspace, 1, weight)
 
     def free(self) -> None:
+        self.idle = False
         if self.staying:
             self.staying = False
             self._capacity.staying -= 1

@@ -18,6 +18,9 @@ class LocalRuns(Protocol):
     def notice_mail(self, key: str, count: int) -> None:
         """Tell a run that this worker owns of its new mail count."""
 
+    def notice_letter(self, key: str) -> int | None:
+        """Have a run in memory read its inbox. Returns its epoch, or None if it will not."""
+
     def hand(self, key: str, letter: Letter) -> asyncio.Future[bool] | None:
         """Offer a run in memory a child's result or a lock's grant.
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 
+from headrace.fleet.effects.free_locks import implied_tickets
 from headrace.fleet.effects.local import LocalRuns
 from headrace.model.locks import Holder, LockState
 from headrace.model.runs import FINISHED, scoped, unscoped
@@ -29,6 +30,11 @@ class LockQueues:
         The tickets of ended runs are deleted. Those that have just `joined` or `left` need no looking into.
         """
         fronts = await self._oldest(keys, max((len(lock.holders) for lock in stored.values()), default=0))
+        for key, state in stored.items():
+            if implied := implied_tickets(state, left):
+                # A join that is repeated stores a ticket after all.
+                front, ids = fronts.get(key, Front([])), {ticket.id for ticket in implied}
+                fronts[key] = front._replace(tickets=[*implied, *(t for t in front.tickets if t.id not in ids)])
         await self._add_the_rest(fronts, stored, left)
         runs = {
             ticket.id: run

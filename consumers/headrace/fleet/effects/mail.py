@@ -55,6 +55,8 @@ class MailDelivery:
         self._local = local
         self._delivering = 0
         self._delivered_at = 0
+        # When it last had an update for an entity.
+        self.asked_at = 0
         self._post = Batched(tasks, self._insert_and_ring)
 
     @property
@@ -100,17 +102,27 @@ class MailDelivery:
         refused, heads = await asyncio.gather(inserting, self._store.heads.waiting(away))
         # A forced cancel goes down a tree level by level. In the ordinary order it would never catch one that grows.
         forced = {each.key for each in deliveries if each.letter.force}
-        if heads:
-            # A claim reads the inbox, so it takes the place of the ring.
-            asked = {each.key for each in deliveries if each.letter.kind == "update"}
-            claimed = await self._local.claim(heads, asked=asked, forced=forced)
-            keys = [key for key in keys if key not in claimed]
+        if asked := {each.key for each in deliveries if each.letter.kind == "update"}:
+            self.asked_at = self._store.now()
+        told = await self._tell_owned(keys)
+        # A claim reads the inbox, so it takes the place of the ring.
+        told.update(await self._local.claim(heads, asked=asked, forced=forced) if heads else ())
+        keys = [key for key in keys if key not in told]
         urgent = [key for key in keys if key in forced]
         unattended, missing = await self._ring(keys, urgent) if keys else (set(), [])
         if missing:
             await self._store.inbox.mark_orphans(missing)
         causes = {mail_id(deliveries[i].key, deliveries[i].letter.dedupe_id): why for i, why in refused.items()}
         return _Rung(unattended, causes)
+
+    async def _tell_owned(self, keys: Sequence[str]) -> set[str]:
+        """Have the runs that are in memory read their inboxes, and return those that need no ring.
+
+        If a run is still this worker's after the insert, any later owner will read the letter when it claims.
+        """
+        epochs = {key: epoch for key in keys if (epoch := self._local.notice_letter(key)) is not None}
+        heads = await self._store.heads.peek(epochs, ("epoch",))
+        return {key for key, head in heads.items() if head.get("epoch") == epochs[key]}
 
     async def _ring(self, keys: list[str], urgent: Sequence[str] = ()) -> tuple[set[str], list[str]]:
         await self._store.inbox.ring(keys, urgent)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from headrace.engine.replay.interface import Waits
 from headrace.engine.replay.letting_go import LOCAL_CHILDREN, LOCAL_DEPTH
 from headrace.engine.rules.admission import SLOW
 from headrace.fleet.effects.dead_letters import DeadLetters
@@ -61,14 +62,15 @@ class Outbox:
         )
         self._settle_mail = Batched(tasks, self._flush_settled)
 
-    async def carry_out(self, head: Head, effects: Sequence[Entry]) -> bool | None:
+    async def carry_out(self, head: Head, effects: Sequence[Entry], *, repeated: bool) -> bool | None:
         """Carry out one run's effects. Locks go first, so that whoever hears from the run finds them free.
 
+        They are `repeated` if an earlier owner may have carried them out.
         If it joined any locks, returns whether this worker is likely to be the one that grants them.
         """
         lock_is_here = None
         if locks := [each for each in effects if isinstance(each, JoinLock | LeaveLock)]:
-            lock_is_here = await self._lock_manager.change(head, locks)
+            lock_is_here = await self._lock_manager.change(head, locks, not repeated)
         mail: list[Delivery] = []
         if children := [each for each in effects if isinstance(each, StartChild)]:
             mail += await self._start_children(head, children)
@@ -96,6 +98,11 @@ class Outbox:
         if phases := [each.phase for each in effects if isinstance(each, Phase)]:
             await self._store.heads.set_phase(head.key, head.epoch, phases[-1])
         return lock_is_here
+
+    def moved_at(self, head: Head, waits: Waits) -> int:
+        """When this worker last passed on a lock that the run waits for, or had an update for any entity."""
+        locks = (self._lock_manager.granted_at(scoped(head.workspace, key)) for key in waits.locks)
+        return self._mail_delivery.asked_at if waits.message else max(locks, default=0)
 
     async def _without_strangers(self, parent: Head, effects: Sequence[Entry]) -> Sequence[Entry]:
         """Leave out the cancels for runs that are not this one's children, but had taken a child's id before it."""

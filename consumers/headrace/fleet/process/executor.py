@@ -86,7 +86,8 @@ class Executor:
         mail = self.mail_delivery = MailDelivery(
             store, tasks, stamps, lease, share, dead_letters, unattended, resumes, direct
         )
-        self.lock_manager = LockManager(store, tasks, stamps, share, mail, direct)
+        features: set[str] = set()
+        self.lock_manager = LockManager(store, tasks, stamps, share, mail, direct, features)
         outbox = Outbox(store, tasks, policy, resumes, mail, self.lock_manager, dead_letters, direct)
 
         self.runs: OwnedRuns = OwnedRuns(
@@ -110,6 +111,7 @@ class Executor:
             resumes,
             dead_letters,
             make_execution or partial(Execution, catalog, settings.delivery.max_attempts),
+            features,
             parker=parent or lease.identity,
             log_completions=log_completions,
         )

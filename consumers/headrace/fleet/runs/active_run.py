@@ -25,7 +25,16 @@ from headrace.engine.replay.interface import (
     StepStarting,
     Tick,
 )
-from headrace.engine.replay.letting_go import STAY_BYTES, STAY_MS, Activity, Handover, LetGo, hears_of_all, rest
+from headrace.engine.replay.letting_go import (
+    STAY_BYTES,
+    STAY_MS,
+    Activity,
+    Handover,
+    LetGo,
+    end_of_stay,
+    hears_of_all,
+    rest,
+)
 from headrace.engine.replay.mailbox import Read, ReadInbox, RefuseUnread
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.replay.summary import is_awaited
@@ -87,6 +96,8 @@ class ActiveRun:
         "_effects",
         "_forced",
         "_handed",
+        "_idle_since",
+        "_inbox_changed",
         "_isolating",
         "_last_seq",
         "_lock_is_here",
@@ -99,10 +110,10 @@ class ActiveRun:
         "_outbox_seq",
         "_outcomes",
         "_reading_mail",
+        "_repeats_effects",
         "_saved_seq",
         "_saves",
         "_size",
-        "_stay_until",
         "_steps",
         "_stopping",
         "_timer",
@@ -156,18 +167,18 @@ class ActiveRun:
         self._writing = False
         self._effects: list[Entry] = []
         self._outbox_seq = head.outbox
-        self._outbox_busy = self._outbox_broken = False
+        self._outbox_busy = self._outbox_broken = self._repeats_effects = False
         # The mail count that was known before the inbox was last read, and the highest seen since.
         self._mail_read = self.mail_known = head.mail
-        self._reading_mail = False
+        self._reading_mail = self._inbox_changed = False
         self._memory = lane.capacity.memory
         self._size = RunSize(reservation.memory, self._memory, head)
         # What its head says that it waits for, while it is owned.
         self.said_waiting_for: str | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0
-        # The end of its present stay, and whether its lock's grant and its next update should come from this worker.
-        self._stay_until = 0
+        # When its present stay began, and whether its lock's grant and its next update should come from this worker.
+        self._idle_since = 0
         self._lock_is_here = self.is_asked_here = False
         # The outcomes of handed letters that are not stored yet, each with its sender's future.
         self._handed: list[tuple[Entry, asyncio.Future[bool]]] = []
@@ -190,7 +201,7 @@ class ActiveRun:
             for page in pages:
                 journal += page.entries
                 self._stored(page.seq, page.entries)
-            self._saves = 0
+            self._saves, self._repeats_effects = 0, bool(self._effects)
         self._tell(Begin(journal, unread) if warm_size is None else Resume(self.head, unread or Unread()), self.since)
         self.advance()
 
@@ -283,7 +294,7 @@ class ActiveRun:
         self._writing = False
         entries = self._unwritten
         self._unwritten = entries[page.size :]
-        self._stay_until = 0
+        self._idle_since = 0
         if self._handed:
             self._confirm_handed(entries[: page.size])
         if page.size != 1 or type(entries[0]) is not Done:
@@ -341,6 +352,7 @@ class ActiveRun:
     def _start_steps(self) -> None:
         steps, blocking = self._steps, self.env.blockers.steps
         if steps.ready:
+            self.reservation.idle = False
             if blocking and not self._stopping and steps.has_ready(self.head.workspace, blocking):
                 self._isolate()
             allowed = self.may_start_steps()
@@ -400,13 +412,15 @@ class ActiveRun:
                 # A lock, or a parent's clean-up, must outlast a thread that has not yet given up.
                 await self._steps.cancelled_ones_gone()
             try:
-                lock_is_here = await self._committer.outbox.carry_out(self.head, effects)
+                lock_is_here = await self._committer.outbox.carry_out(
+                    self.head, effects, repeated=self._repeats_effects
+                )
             except Exception as error:
                 self._outbox_broken = True
                 self._effects.clear()
                 self._park(f"a worker that can carry out its effects: {cause_of(error)}")
             else:
-                self._outbox_seq = seq
+                self._outbox_seq, self._repeats_effects = seq, False
                 self._lock_is_here = self._lock_is_here if lock_is_here is None else lock_is_here
         self._outbox_busy = False
         self.advance()
@@ -434,14 +448,23 @@ class ActiveRun:
             if not (stored := self._handed.pop()[1]).done():
                 stored.set_result(False)
 
+    def notice_letter(self) -> bool:
+        """Promise to read the inbox before letting go, though the mail count has not risen. False if it is too late."""
+        if self.unclaiming or self.gone or self._stopping:
+            return False
+        self._inbox_changed = True
+        self.notice_mail(0)
+        return True
+
     def notice_mail(self, count: int) -> None:
         self.mail_known = max(self.mail_known, count)
-        if self.mail_known > self._mail_read:
+        if self.mail_known > self._mail_read or self._inbox_changed:
             self._read_mail(ReadInbox())
 
     def _read_mail(self, request: Read) -> None:
         if not (self._reading_mail or self.unclaiming or self.gone):
             self._reading_mail = True
+            self._inbox_changed = self._inbox_changed and not isinstance(request, ReadInbox)
             self._committer.read_mail(self, request)
 
     def has_room_for_mail(self, size_bytes: int) -> bool:
@@ -492,7 +515,7 @@ class ActiveRun:
         activity = Activity(
             steps_executing=bool(steps.attempts) or self._cut_short,
             steps_ready=bool(steps.ready),
-            in_io=self._outbox_busy or self._reading_mail,
+            in_io=self._outbox_busy or self._reading_mail or self._inbox_changed,
             stopping=self._stopping,
             forced=self._forced,
             signal_is_likely=self._decision.awaits_signal and self._signal_is_likely(now),
@@ -504,9 +527,9 @@ class ActiveRun:
             self._unclaim(choice.unfinished, now)
             return
         if choice.idle:
-            self.lane.give_up_slot(self.reservation)
-        until = self._stay_until if steps.ready and self.reservation.staying and not self._stopping else choice.until
-        if until is not None:
+            self.lane.give_up_slot(self.reservation, self.head.workspace)
+        awaits_slot = steps.ready and self.reservation.staying and not self._stopping
+        if (until := self._idle_since + STAY_MS if awaits_slot else choice.until) is not None:
             self._set_timer(until, now)
 
     def _consider_staying(self, activity: Activity, now: int) -> None:
@@ -519,13 +542,16 @@ class ActiveRun:
         if hears_of_all(
             waits, lambda child: committer.has(scoped(head.workspace, child)), self._lock_is_here, self.is_asked_here
         ):
-            activity.stay_until = self._stay_until = self._stay_until or now + STAY_MS
-            activity.outcome_is_near = bool(waits.children) or waits.lock or waits.message
+            self._idle_since = self._idle_since or now
+            activity.outcome_is_near = bool(waits.children or waits.locks) or waits.message
+            # Only a run that needs no slot stays for longer.
+            moved_at = committer.outbox.moved_at(head, waits) if self.reservation.staying else 0
+            activity.stay_until = end_of_stay(self._idle_since, moved_at)
 
     def _await_slot(self, now: int) -> None:
         """A run that has stayed, and gets no slot for its steps in as long again, takes its turn in Kafka."""
-        self._stay_until = self._stay_until or now + STAY_MS
-        self._stopping = self._stopping or now >= self._stay_until
+        self._idle_since = self._idle_since or now
+        self._stopping = self._stopping or now >= self._idle_since + STAY_MS
 
     def _signal_is_likely(self, now: int) -> bool:
         capacity, is_new = self.lane.capacity, self.head.epoch == 1 and now - self.since <= _SIGNAL_WAIT_MS

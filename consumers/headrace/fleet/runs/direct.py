@@ -53,6 +53,10 @@ class DirectRuns:
     def notice_mail(self, key: str, count: int) -> None:
         self._runs().notice_mail(key, count)
 
+    def notice_letter(self, key: str) -> int | None:
+        run = self._runs().active.get(key)
+        return run.head.epoch if run is not None and run.notice_letter() else None
+
     def hand(self, key: str, letter: Letter) -> asyncio.Future[bool] | None:
         run = self._runs().active.get(key)
         return None if run is None else run.hand(letter)

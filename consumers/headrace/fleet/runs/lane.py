@@ -1,6 +1,7 @@
 """A lane's room for runs: its slots and its step threads."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,6 +53,8 @@ class Lane:
         # By workspace, the staying runs that have steps to start and wait for a slot.
         self._returning: dict[str, dict[Reservation, _Returning]] = {}
         self._watching = False
+        # Runs that wait in their slots because too many stay, oldest first. Some may have gone on since.
+        self._idle: deque[tuple[str, Reservation]] = deque(maxlen=settings.max_in_flight)
         self._now = now
         self._crowded_at = 0
         self._fixed_threads = settings.router_threads if name == ROUTER else settings.threads
@@ -104,12 +107,22 @@ class Lane:
         reservation.free()
         self.eased.set()
 
-    def give_up_slot(self, reservation: Reservation) -> None:
+    def give_up_slot(self, reservation: Reservation, workspace: str) -> None:
         if reservation.give_up_slot():
             self.eased.set()
+        elif not (reservation.staying or reservation.idle):
+            reservation.idle = True
+            self._idle.append((workspace, reservation))
 
     def take_slot(self, reservation: Reservation, workspace: str, weight: int, go_on: Callable[[], None]) -> bool:
         """Give a staying run a slot again. If not at once, it gets one ahead of any message, and `go_on` is called."""
+        while self._idle and not self._idle[0][1].idle:
+            self._idle.popleft()
+        if self._idle and self._idle[0][0] == workspace:
+            # The two change places. Otherwise a lock's waiters could keep its holder from every slot.
+            reservation.take_slot(weight)
+            self._idle.popleft()[1].give_up_slot()
+            return True
         if workspace not in self._returning and self.capacity.has_room(workspace, self._now()):
             reservation.take_slot(weight)
             return True

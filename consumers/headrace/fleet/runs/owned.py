@@ -53,6 +53,7 @@ class OwnedRuns:
         resumes: ResumeSender,
         dead_letters: DeadLetters,
         make_execution: MakeExecution,
+        features: set[str],
         *,
         parker: str,
         log_completions: bool,
@@ -77,7 +78,7 @@ class OwnedRuns:
         # A moving average of the journal's commit time.
         self.commit_seconds = 0.0
         # The stored forms that every live worker understands.
-        self.features: set[str] = set()
+        self.features = features
         self.warm = WarmRuns()
         self._garbage = Garbage()
         # Runs whose steps wait for large results to be committed.
