@@ -18,6 +18,15 @@ EVENT_TIME_MS = 1_700_000_000_000
 DIRECTORY = Path(__file__).parent
 
 
+def shortcut_forms(database):
+    """Whether a lock has a holder with no ticket, and whether a meter has a lease."""
+    found = (
+        database.locks.find_one({"holders.on_conflict": "queue"}),
+        database.meters.find_one({"leases.0": {"$exists": True}}),
+    )
+    return tuple(map(bool, found))
+
+
 def save(settings, path):
     with MongoClient(settings.mongo.uri) as mongo:
         database = mongo[settings.mongo.database]

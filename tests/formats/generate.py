@@ -14,6 +14,7 @@ from headrace.model.topics import MAIN
 from headrace.stack.native import throwaway_stack
 from tests.formats import fixture
 from tests.formats.app import WITHOUT_LATE
+from tests.formats.fixture import shortcut_forms
 from tests.formats.signal_forms import signal_forms, use_the_signal_forms
 from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
 from tests.support import wait_for
@@ -82,10 +83,20 @@ def leave_a_start_with_its_own_time(fleet, tenant):
     asyncio.run(send())
 
 
+def leave_a_free_lock_and_a_lease(fleet, tenant):
+    worker = fleet.start(fixture.APP, **PATIENT)
+    tenant.limit(soft="10000/d")
+    reach(tenant.start("locked", run_id="lock-holder"), "WAITING")
+    reach(tenant.start("locked", run_id="lock-waiter"), "WAITING")
+    assert shortcut_forms(tenant.database) == (True, True)
+    worker.kill()
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
     "format-1-event-times": leave_a_start_with_its_own_time,
+    "format-1-shortcuts": leave_a_free_lock_and_a_lease,
 }
 
 

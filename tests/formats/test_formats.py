@@ -103,6 +103,21 @@ def test_a_start_with_its_own_time_in_a_header_is_dated_by_it(fleet, tenant):
     assert tenant.count(run_id="dated", created=fixture.EVENT_TIME_MS) == 1
 
 
+def test_a_holder_with_no_ticket_keeps_its_lock_and_a_meter_with_a_lease_is_drawn_on(fleet, tenant):
+    fixture.restore(fleet.settings, stored("1-shortcuts"))
+    fleet.start(fixture.APP, **SETTINGS)
+    tenant.limit(soft="10000/d")
+    tenant.start("plain").result(90)
+    lock = tenant.client.locks.get("k", workspace=tenant.name)
+    assert ([holder.run_id for holder in lock.holders], lock.waiters) == (["lock-holder"], ["lock-waiter"])
+    for run_id in ("lock-waiter", "lock-holder"):
+        tenant.run(run_id).signal("go", run_id)
+    assert tenant.run("lock-waiter").result(90) == RESULTS["lock-waiter"]
+    steps = [(entry["event"], entry["run"]) for entry in fleet.ledger.entries() if entry["run"].startswith("lock")]
+    assert steps == [("last", "lock-holder"), ("first", "lock-waiter"), ("last", "lock-waiter")]
+    tenant.wait_unlocked()
+
+
 def test_a_newer_head_letter_or_message_is_refused_and_kept(fleet, tenant):
     lines = [line for line in stored(STORED_FORMAT) if "document" in line]
     documents = {line["document"]["_id"]: line["document"] for line in lines}

@@ -2,16 +2,20 @@
 
 import os
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 
 from tests.formats import fixture
 from tests.formats.signal_forms import NOISE, signal_forms, use_the_signal_forms
-from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
+from tests.integration.fairness.tenant import PATIENT, failure_of, finish, reach, tenants
 from tests.support import wait_for
 from tests.support.processes import ROOT
 
 FIRST_RELEASE = "10cdeea"
+WAITS = "tests.apps.waits:app"
 pytestmark = pytest.mark.slow
 
 
@@ -59,3 +63,42 @@ def test_new_forms_wait_for_the_last_old_worker_and_runs_pass_both_ways(fleet, t
     use_the_signal_forms(fleet, tenant, "-new")
     assert signal_forms(tenant.database) == (True, True)
     assert fleet.ledger.count("undone") == 1
+
+
+def test_a_loaded_fleet_is_upgraded_one_replica_at_a_time_and_loses_nothing(fleet, tenant, released):
+    replicas = [fleet.start(WAITS, env=released, **PATIENT) for _ in range(2)]
+    tenant.limit(soft="1000000/h", hard="1000000/h")
+    counter, runs, counts, stop = tenant.start("Counter"), [], [], threading.Event()
+
+    def load():
+        while not stop.is_set():
+            for workflow, inputs in (("keyed", ["a", "b", "a"]), ("nap", [0.2]), ("parent", [[None, None]])):
+                runs.extend(tenant.client.start_many(workflow, inputs, workspace=tenant.name))
+            counts.append(counter.update("add", timeout=120))
+
+    def some_more_have_completed():
+        before = tenant.count("COMPLETED")
+        wait_for(lambda: loading.done() or tenant.count("COMPLETED") >= before + 100, 120)
+
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(load)
+        try:
+            for old, leave in zip(replicas, ("kill", "terminate"), strict=True):
+                fleet.start(WAITS, **PATIENT)
+                some_more_have_completed()
+                assert fixture.shortcut_forms(tenant.database) == (False, False)
+                getattr(old, leave)()
+                some_more_have_completed()
+            wait_for(lambda: fixture.shortcut_forms(tenant.database)[1], 120)
+            some_more_have_completed()
+        finally:
+            stop.set()
+        loading.result()
+
+    finish(runs)
+    assert counts == list(range(1, len(counts) + 1))
+    for key in "ab":
+        # A step that the kill cut short is done again, so a run may come twice in a row.
+        turns = [run for run, _ in groupby(e["run"] for e in fleet.ledger.entries() if e["event"].endswith(f" {key}"))]
+        assert len(turns) == len(set(turns)) == len(counts) * (2 if key == "a" else 1)
+    tenant.wait_unlocked()

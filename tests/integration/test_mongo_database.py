@@ -14,6 +14,7 @@ from headrace.model.settings import Settings
 from headrace.stack.mongo import MongoServer
 from headrace.stack.server import free_port
 from headrace.store.clock import ServerClock
+from headrace.store.combining import combine_deletes, combine_updates
 from headrace.store.database import Index, Inserted, Update, WriteRefused
 from headrace.store.mongo import MongoDatabase
 from tests.support.own_mongo import own_replica_set
@@ -227,3 +228,59 @@ def test_the_clock_stands_still_through_a_small_correction_and_follows_a_large_o
     assert clock.now_ms() == 400_001
     clock.correct(2_000_000, monotonic - 0.5, monotonic)
     assert clock.now_ms() == 2_000_000
+
+
+def test_combined_statements_do_what_they_would_have_done_singly(settings, raw):
+    """Values that look like expressions stay values, and a guard holds for its own document only."""
+    ids = [f"$id{number}" for number in range(600)]
+    updates = [
+        Update(
+            {"_id": identity if number % 2 else {"$in": [identity]}, "epoch": number % 7, "gone": None},
+            {
+                "$set": {"text": f"${number}", "data": b"%d" % number, "error": {"n": [number]}, "k": "$k"},
+                "$unset": {"due": ""},
+            },
+        )
+        for number, identity in enumerate(ids)
+    ]
+    ranges = [{"_id": {"$gte": f"$id{n}", "$lt": f"$id{n}5"}, "due": {"$exists": True}} for n in range(10, 30)]
+    assert len(combine_updates(updates)) == 3 and len(combine_deletes(ranges)) == 1
+
+    async def scenario(database):
+        counts = {}
+        for name, size in (("together", len(ids)), ("singly", 3)):
+            await database.insert(
+                name, [{"_id": each, "epoch": n % 5, "due": 1, "error": {"m": 1}} for n, each in enumerate(ids)]
+            )
+            counts[name] = [
+                sum([await write(name, items[first : first + size]) for first in range(0, len(items), size)])
+                for write, items in ((database.update, updates), (database.delete, ranges))
+            ]
+        return counts
+
+    counts = run(settings, scenario)
+    assert counts["together"] == counts["singly"] and all(0 < count < 200 for count in counts["singly"])
+    assert list(raw.together.find().sort("_id")) == list(raw.singly.find().sort("_id"))
+
+
+def test_updates_of_one_document_and_large_values_are_not_combined():
+    again = [Update({"_id": f"{number % 9}"}, {"$set": {"n": number}}) for number in range(10)]
+    large = [Update({"_id": f"{number}"}, {"$set": {"n": bytes([number]) * 900_000}}) for number in range(20)]
+    assert combine_updates(again) == again and combine_updates(large) == large
+
+
+def test_a_change_stream_sees_the_marks_that_a_combined_update_sets(settings):
+    ids = [f"w/r/{number}" for number in range(10)]
+
+    async def scenario(database):
+        await database.insert("notes", [{"_id": identity, "letter": b"x" * 500} for identity in ids])
+        async with database.watch({"notes": "answered"}) as changes:
+            answers = [
+                {"$set": {"answer": each.encode() * 90, "answered": 1}, "$unset": {"letter": ""}} for each in ids
+            ]
+            await database.update(
+                "notes", [Update({"_id": each}, answer) for each, answer in zip(ids, answers, strict=True)]
+            )
+            return {(await anext(changes))[1] for _ in ids}
+
+    assert run(settings, scenario) == set(ids)

@@ -1,7 +1,12 @@
 """Runs that stay in memory through short waits, and pass results and locks to each other there."""
 
 import headrace
+from headrace.model.durations import Rate
+from headrace.model.messages import Cancel, Update
+from headrace.model.meters import hard_meter
+from headrace.model.runs import Stamps
 from tests.simulation.app import app, chain, work
+from tests.simulation.faults import Faults
 from tests.simulation.violations import expect
 
 NAP_SECONDS = 0.8
@@ -16,7 +21,8 @@ async def napper(ctx):
 
 @app.workflow(lock=headrace.Lock(lambda key: key, on_conflict="queue"))
 async def brief(ctx, key):
-    await ctx.step(work, f"inside {key}")
+    for _ in range(2):
+        await ctx.step(work, f"inside {key}")
 
 
 async def naps(user):
@@ -33,9 +39,47 @@ async def long_queue(user):
     for _ in range(7):
         runs.append(user.start("brief", user.name))
         await user.pause(0.03)
+    (cancelled := runs.pop(user.chance.randrange(7))).mail(Cancel)
+    await cancelled.ends()
     for run in runs:
         await run.completes()
     user.world.ledger.no_more_inside_than(1, user.name)
+
+
+async def free_locks(user):
+    """Each comes about when the one before it leaves, so it may find the lock free or held."""
+    runs = []
+    for _ in range(4):
+        runs.append(user.start("brief", user.name))
+        await user.pause(0.2)
+    for run in runs:
+        await run.completes()
+    user.world.ledger.no_more_inside_than(1, user.name)
+
+
+async def busy_entity(user):
+    """Its updates find it in memory, or just being let go."""
+    run = user.start("Tally")
+    for count in range(1, 9):
+        expect("recorded once", await run.answer(run.mail(Update, name="add", payload=count)) == count, run)
+        await user.pause(0.3 if count % 4 else 1.3)
+    user.world.checkers.may_stay_open.add(run.key)
+
+
+async def leased_tokens(user):
+    """Workers lease tokens for a few starts, and then the rest of the limit is drawn at once."""
+    world, limit, runs = user.world, Rate(10_000, 3600), []
+    is_calm = world.faults == Faults()
+    await user.limit(soft="unlimited", hard=str(limit))
+    for _ in range(5):
+        runs.append(run := user.start("chain", 1))
+        await user.until(run.head, "nothing lost", run)
+    meters, meter = world.store.meters, hard_meter(user.name, limit, world.store.now())
+    rest = (await meters.take({meter: limit.count}, await meters.look([meter]), Stamps(user.name)))[meter]
+    runs += [user.start("chain", 1) for _ in range(2)]
+    spent = rest + [await run.ends() for run in runs].count("COMPLETED")
+    expect("fair", spent <= limit.count, "overspent", spent)
+    expect("fair", spent == limit.count or not is_calm, "refused while tokens lay unused", spent)
 
 
 async def killed_in_a_nap(user):

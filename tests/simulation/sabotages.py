@@ -16,6 +16,9 @@ from headrace.engine.replay.summary import JournalSummary
 from headrace.engine.rules import matching, schedules
 from headrace.engine.rules.capacity import Reservation, Shares
 from headrace.engine.rules.memory import MemoryReservation
+from headrace.fleet.effects import lock_queues, locks
+from headrace.fleet.effects.lock_shortcuts import KnownLocks
+from headrace.fleet.effects.mail import MailDelivery
 from headrace.fleet.intake.reader import Intake
 from headrace.fleet.runs import attempts
 from headrace.fleet.runs.active_run import ActiveRun
@@ -28,10 +31,13 @@ from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.model.call_keys import CallKey
 from headrace.model.durations import DAY_MS
 from headrace.model.journal import Failed
+from headrace.model.meters import Meter
 from headrace.store import expiry, inbox, transitions
 from headrace.store.database import Update
 from headrace.store.heads import Heads
 from headrace.store.journal import Journal
+from headrace.store.locks import Locks
+from headrace.store.meters import Meters
 
 
 def _before(monkeypatch, owner, name, first):
@@ -292,3 +298,56 @@ def with_stays_never_counted_off(monkeypatch):
 
 def without_refunds(monkeypatch):
     monkeypatch.setattr(Heads, "refund", _nothing)
+
+
+def with_free_locks_left_unseen(monkeypatch):
+    monkeypatch.setattr(locks, "must_be_told", lambda *_: False)
+
+
+def with_free_holders_overlooked(monkeypatch):
+    monkeypatch.setattr(lock_queues, "implied_tickets", lambda *_: [])
+
+
+def with_every_lock_taken_for_free(monkeypatch):
+    replace_all = Locks.replace_all
+
+    async def never_lost(self, changes):
+        changes = list(changes)
+        return await replace_all(self, changes) - {new.key for _, new in changes if new.version == _first_ticket(new)}
+
+    monkeypatch.setattr(Locks, "replace_all", never_lost)
+
+
+def _first_ticket(state):
+    return state.holders[0].ticket if state.holders else None
+
+
+def with_waiters_passing_locks_on(monkeypatch):
+    """Whoever leaves is taken for the holder."""
+    pass_on = KnownLocks.pass_on
+
+    def for_the_holder(self, key, ticket, *more):
+        state = self.held_here(key)
+        return state and pass_on(self, key, state.holders[0].ticket, *more)
+
+    monkeypatch.setattr(KnownLocks, "pass_on", for_the_holder)
+
+
+def with_letters_noticed_and_not_read(monkeypatch):
+    monkeypatch.setattr(ActiveRun, "notice_letter", lambda self: True)
+
+
+def with_former_owners_told_of_letters(monkeypatch):
+    async def trusting(self, keys):
+        return {key for key in keys if self._local.notice_letter(key) is not None}
+
+    monkeypatch.setattr(MailDelivery, "_tell_owned", trusting)
+
+
+def with_leased_tokens_uncounted(monkeypatch):
+    end_lease = Meter.end_lease
+    monkeypatch.setattr(Meter, "end_lease", lambda self, at, lease, spent, now: end_lease(self, at, lease, 0, now))
+
+
+def with_leases_never_recalled(monkeypatch):
+    monkeypatch.setattr(Meters, "return_leases", lambda *_, **__: _nothing())

@@ -14,6 +14,8 @@ from headrace.store.database import Document
 from headrace.store.obstacles import describe
 
 _WATCH_WAIT_MS = 5000
+# MongoDB may record a combined update as a replacement.
+_IMAGES = {"insert": "fullDocument", "replace": "fullDocument", "update": "updateDescription.updatedFields"}
 
 
 @asynccontextmanager
@@ -23,7 +25,7 @@ async def open_marks(
     marked = [
         {"ns.coll": collection, "operationType": operation, f"{image}.{name}": {"$exists": True}}
         for collection, name in marks.items()
-        for operation, image in (("insert", "fullDocument"), ("update", "updateDescription.updatedFields"))
+        for operation, image in _IMAGES.items()
     ]
     pipeline: list[Document] = [
         {"$match": {"ns.coll": {"$in": list(marks)}}},

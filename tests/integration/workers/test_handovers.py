@@ -1,12 +1,19 @@
 """Short waits, children, locks and mail between two replicas, with no trip through Kafka where there is room."""
 
+import time
+from itertools import islice
+
 import pytest
 
+import headrace
 from headrace.engine.replay.letting_go import LOCAL_CHILDREN
+from headrace.model.durations import Rate
+from headrace.model.meters import hard_meter
 from headrace.model.settings import DeliverySettings
 from headrace.model.topics import CONTROL, PROCESS
 from tests.integration.workers.rig import NO_DEATHS, PATIENCE, Rig, once_each
 from tests.support import wait_for
+from tests.support.processes import run_cli
 
 APP = "tests.apps.waits:app"
 
@@ -28,7 +35,7 @@ def resumes(rig):
 
 
 def wait_idle(rig):
-    """A run may stay for a second, and no longer."""
+    """A run may stay for a few seconds, and no longer."""
 
     def held():
         return sum(rig.fleet.metric(name) for name in ("headrace_lane_runs", "headrace_lane_staying_runs"))
@@ -78,6 +85,44 @@ def test_long_queues_pass_their_locks_on_one_holder_at_a_time(pair):
         assert len(entries) == 80
         assert entries == [(f"{side} {key}", run) for _, run in entries[::2] for side in ("in", "out")]
     assert not pair.database.tickets.count_documents({}) + pair.database.locks.count_documents({})
+
+
+def test_a_free_lock_is_one_write_to_take_and_one_to_leave(pair):
+    watched = [{"$match": {"ns.coll": {"$in": ["locks", "tickets", "end"]}}}]
+    with pair.database.watch(watched) as changes:
+        for _ in range(4):
+            pair.client.start("keyed", "free").result(PATIENCE)
+            assert pair.client.locks.get("free") is None
+        pair.database.end.insert_one({})
+        writes = [(each["operationType"], each["ns"]["coll"]) for each in islice(changes, 9)]
+    assert writes == [("insert", "locks"), ("delete", "locks")] * 4 + [("insert", "end")]
+
+
+def test_a_stray_ticket_keeps_no_outside_holder_out_for_long(pair):
+    ticket = {"_id": "stray", "v": 1, "lock": "default/stray", "run_id": "gone", "order": "0"}
+    pair.database.tickets.insert_one(ticket | {"on_conflict": "queue", "limit": 1})
+    with pytest.raises(headrace.Refused, match="gone is waiting"):
+        pair.client.locks.set("stray")
+    wait_for(lambda: not pair.database.tickets.count_documents({}))
+    pair.client.locks.set("stray")
+    assert pair.client.locks.unset("stray")
+    wait_for(lambda: not pair.database.locks.count_documents({}))
+
+
+def test_a_large_hard_limit_is_used_to_its_last_token_across_replicas(pair):
+    limit, now = Rate(10_000, 86_400), round(time.time() * 1000)
+    meter = {"_id": hard_meter("big", limit, now).id}
+
+    def start(count):
+        runs = pair.client.start_many("leaf", [None] * count, workspace="big")
+        wait_for(lambda: pair.count(run_id={"$in": [run.id for run in runs]}, ended={"$gt": 0}) == count, PATIENCE)
+
+    run_cli("limits", "set", "big", "--soft", "unlimited", "--hard", str(limit), settings=pair.fleet.settings)
+    wait_for(lambda: start(10) or len((pair.database.meters.find_one(meter) or {}).get("leases", ())) == 2)
+    # A new token keeps out a write that was based on the old count.
+    pair.database.meters.update_one(meter, {"$inc": {"used": 9000}, "$set": {"token": "edited"}})
+    start(1100)
+    assert pair.count(workspace="big", status="COMPLETED") == 1000
 
 
 def test_mail_wakes_a_waiting_run_in_the_worker_that_read_it(pair):

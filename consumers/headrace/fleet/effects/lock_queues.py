@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 
-from headrace.fleet.effects.free_locks import implied_tickets
 from headrace.fleet.effects.local import LocalRuns
+from headrace.fleet.effects.lock_shortcuts import implied_tickets
 from headrace.model.locks import Holder, LockState
 from headrace.model.runs import FINISHED, scoped, unscoped
 from headrace.store.locks import Front
 from headrace.store.store import Store
 
-_WAITERS_READ = 16
+_WAITERS_READ, _WAITERS_READ_AGAIN = 16, 8
 _LOCKS_REMEMBERED = 2000
 
 
@@ -61,8 +61,8 @@ class LockQueues:
         self._seen.pop(key, None)
 
     async def _oldest(self, keys: Collection[str], most_holders: int) -> dict[str, Front]:
-        """A long queue takes a query of its own, so after that it is read only as far as its second waiter."""
-        bounds = {key: self._seen[key][1] for key in keys if len(self._seen.get(key, ())) > 1}
+        """A long queue takes a query of its own, so after that it is read only as far as its first few waiters."""
+        bounds = {key: self._seen[key][:_WAITERS_READ_AGAIN][-1] for key in keys if len(self._seen.get(key, ())) > 1}
         fronts = await self._locks.fronts_up_to(bounds) if bounds else {}
         others = [key for key in keys if key not in fronts]
         whole = await self._locks.fronts(others, 2 * most_holders + _WAITERS_READ)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.engine.rules.locks import RECHECK_MS, settle
-from headrace.fleet.effects.free_locks import is_untouched, take_free
 from headrace.fleet.effects.local import LocalRuns
 from headrace.fleet.effects.lock_queues import LockQueues
+from headrace.fleet.effects.lock_shortcuts import Grant, KnownLocks, must_be_told, take_free
 from headrace.fleet.effects.mail import MailDelivery
 from headrace.fleet.runtime.chore_share import ChoreShare
 from headrace.fleet.runtime.tasks import Tasks
@@ -21,8 +21,6 @@ from headrace.model.runs import STORED_FORMAT, Head, Stamps, order_at, scoped, u
 from headrace.plumbing.batching import Batched
 from headrace.store.locks import Front
 from headrace.store.store import Store
-
-_LOCKS_REMEMBERED = 5000
 
 
 class _Change(NamedTuple):
@@ -42,6 +40,8 @@ class _Round:
     joined: set[str]
     left: set[str]
     visited: set[str]
+    # Locks whose shortcut may have made a grant that nobody has been told of.
+    unsure: set[str] = field(default_factory=set)
     # The holders of each lock that no run in another worker is about to get.
     uncontested: dict[str, Sequence[Holder]] = field(default_factory=dict)
     # By lock, the letters that are on their way. The next batch does not wait for them, but this one's callers do.
@@ -68,28 +68,18 @@ class LockManager:
         self._queues = LockQueues(store, local)
         self._deliver = Batched(tasks, mail_delivery.deliver)
         self._batch = Batched(tasks, self._flush)
-        # Held locks as this worker last wrote or read them, the latest last.
-        self._known: dict[str, LockState] = {}
+        self.known = KnownLocks(local)
 
     async def change(self, head: Head, effects: Sequence[JoinLock | LeaveLock], is_new: bool) -> bool | None:
         """If the run joins any locks, returns whether this worker is likely to be the one that grants them."""
         changes = [_change(head, effect, is_new) for effect in effects]
         holders = (await self._apply(changes)).uncontested
         joined = [each.lock for each in changes if each.join]
-        return (
-            all(key in holders and self._are_here(head.workspace, holders[key]) for key in joined) if joined else None
-        )
-
-    def granted_at(self, key: str) -> int:
-        """When the lock last changed hands, as far as this worker knows."""
-        return max(holder.since for holder in state.holders) if (state := self._known.get(key)) else 0
+        return all(key in holders and self.known.are_here(key, holders[key]) for key in joined) if joined else None
 
     async def visit_due(self) -> None:
         if self._share.includes("locks") and (due := await self._locks.due()):
             await self._apply([_Change(lock) for lock in due])
-
-    def _are_here(self, workspace: str, holders: Sequence[Holder]) -> bool:
-        return all(each.run_id is not None and self._local.has(scoped(workspace, each.run_id)) for each in holders)
 
     async def _apply(self, changes: Sequence[_Change]) -> _Round:
         round = await self._batch(changes)
@@ -101,13 +91,14 @@ class LockManager:
     async def _flush(self, changes: list[_Change]) -> _Round:
         visited = {each.lock for each in changes if each.join is None and each.leave is None}
         round = _Round({e.join.id for e in changes if e.join}, {e.leave for e in changes if e.leave}, visited)
-        counts = Counter(each.lock for each in changes)
-        done = await self._take_and_leave_free([e for e in changes if e.is_new and counts[e.lock] == 1], round)
-        changes = [each for each in changes if each.lock not in done]
+        if Feature.FREE_LOCKS in self._features:
+            counts = Counter(each.lock for each in changes)
+            done = await self._take_shortcuts([e for e in changes if e.is_new and counts[e.lock] == 1], round)
+            changes = [each for each in changes if each.lock not in done]
         joins, leaves = [each.join for each in changes if each.join], [each.leave for each in changes if each.leave]
         # Per lock, the holders to tell again; None for all of them.
         unsettled: dict[str, Collection[str] | None] = {
-            each.lock: None if each.lock in visited else round.joined for each in changes
+            each.lock: None if each.lock in visited or each.lock in round.unsure else round.joined for each in changes
         }
         if joins and leaves and round.joined.isdisjoint(leaves):
             await asyncio.gather(self._locks.join(joins), self._locks.leave(leaves))
@@ -118,38 +109,45 @@ class LockManager:
             unsettled = await self._settle(unsettled, round)
         return round
 
-    async def _take_and_leave_free(self, changes: Sequence[_Change], round: _Round) -> set[str]:
-        """Make the changes that need no queue, and return their locks."""
-        known, may_take = self._known, Feature.FREE_LOCKS in self._features
-        joins = [each.join for each in changes if each.join and may_take and not self._is_held_here(each.lock)]
-        leaving = [known[e.lock] for e in changes if e.lock in known and known[e.lock].version == e.leave]
-        if not joins and not leaving:
+    async def _take_shortcuts(self, changes: Sequence[_Change], round: _Round) -> set[str]:
+        """Make the changes that need no look at a queue, and return their locks."""
+        known, now = self.known, self._store.now()
+        grants: list[Grant] = []
+        freed: list[LockState] = []
+        for key, join, leave, _ in changes:
+            if join and not known.held_here(key):
+                grants.append(take_free(join, now))
+            elif leave and (state := known.untouched(key, leave)):
+                freed.append(state)
+            elif leave and (grant := known.pass_on(key, leave, self._stamps.next(now), now)):
+                grants.append(grant)
+        if not grants and not freed:
             return set()
-        taken, all_left = await asyncio.gather(take_free(self._store, joins), self._locks.delete(leaving))
-        for state in leaving:
-            del known[state.key]
-        for state, grants in taken:
-            self._remember(state)
-            round.uncontested[state.key] = state.holders
-            self._tell(state.key, grants, round)
-        return {state.key for state, _ in taken} | {state.key for state in leaving if all_left}
-
-    def _is_held_here(self, key: str) -> bool:
-        return key in self._known and self._are_here(unscoped(key)[0], self._known[key].holders)
-
-    def _remember(self, state: LockState) -> None:
-        self._known.pop(state.key, None)
-        if state.holders:
-            self._known[state.key] = state
-            if len(self._known) > _LOCKS_REMEMBERED:
-                del self._known[next(iter(self._known))]
+        lost, all_freed, _ = await asyncio.gather(
+            self._locks.replace_all((grant.old, grant.new) for grant in grants),
+            self._locks.delete(freed),
+            self._locks.leave([grant.old.holders[0].ticket for grant in grants if grant.old]),
+        )
+        for key in (*lost, *(state.key for state in freed)):
+            known.forget(key)
+        done = {state.key for state in freed if all_freed}
+        for grant in grants:
+            if (key := grant.new.key) not in lost:
+                known.granted(grant)
+                self._queues.note_holders(key, grant.new.holders)
+                round.uncontested[key] = grant.new.holders
+                self._tell(key, grant.letters, round)
+                done.add(key)
+            elif grant.old:
+                round.unsure.add(key)
+        return done
 
     async def _read(self, keys: Iterable[str], round: _Round) -> dict[str, LockState | None]:
         """The locks' documents. What is remembered will do if the holders have tickets, since those are read anyway."""
         found: dict[str, LockState | None] = {}
         unread = []
         for key in keys:
-            state = self._known[key] if key not in round.visited and self._is_held_here(key) else None
+            state = None if key in round.visited else self.known.held_here(key)
             if state is None or any(holder.on_conflict for holder in state.holders):
                 unread.append(key)
             else:
@@ -178,6 +176,7 @@ class LockManager:
             reminders = {key: remind for key, remind in reminders.items() if key not in damaged}
         again: dict[str, Collection[str] | None] = {}
         writes: list[tuple[LockState | None, LockState]] = []
+        seen: list[tuple[LockState, list[Ticket]]] = []
         before: list[Delivery] = []
         after: dict[str, list[Delivery]] = {}
         for key, remind in reminders.items():
@@ -199,12 +198,11 @@ class LockManager:
             if old and any(each.on_conflict and each not in outcome.holders for each in holders):
                 # This write is the first sign that the holder has left, so the tickets are read again after it.
                 again[key], due = remind, due or now + RECHECK_MS
-            # A holder that found the lock free would leave without a look at the queue.
-            awaited = old is not None and is_untouched(old) and (len(front.tickets) > 1 or key not in round.visited)
-            if changed or (old and (due != old.due or not holders or awaited)):
-                writes.append((old, LockState(key, STORED_FORMAT, self._stamps.next(now), outcome.holders, due)))
-            elif old:
-                self._remember(old)
+            new = old
+            if changed or (old and (due != old.due or not holders or must_be_told(old, front.tickets, round.joined))):
+                writes.append((old, new := LockState(key, STORED_FORMAT, self._stamps.next(now), outcome.holders, due)))
+            if new:
+                seen.append((new, front.tickets))
             # Everyone that was read holds it now, so there may be room for some who were not read.
             if front.more and len(front.tickets) <= sum(each.run_id is not None for each in outcome.holders):
                 again[key] = remind
@@ -212,10 +210,10 @@ class LockManager:
         if before:
             await self._deliver(before)
         unsure = await self._locks.replace_all(writes)
-        for _, state in writes:
-            self._remember(state)
-        for key in unsure:
-            self._known.pop(key, None)
+        for state, tickets in seen:
+            self.known.remember(state, tickets, now)
+        for key in (*unsure, *damaged):
+            self.known.forget(key)
         for key, letters in after.items():
             if key not in unsure:
                 self._tell(key, letters, round)

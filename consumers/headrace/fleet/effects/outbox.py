@@ -101,7 +101,7 @@ class Outbox:
 
     def moved_at(self, head: Head, waits: Waits) -> int:
         """When this worker last passed on a lock that the run waits for, or had an update for any entity."""
-        locks = (self._lock_manager.granted_at(scoped(head.workspace, key)) for key in waits.locks)
+        locks = (self._lock_manager.known.granted_at(scoped(head.workspace, key)) for key in waits.locks)
         return self._mail_delivery.asked_at if waits.message else max(locks, default=0)
 
     async def _without_strangers(self, parent: Head, effects: Sequence[Entry]) -> Sequence[Entry]:
