@@ -1,6 +1,7 @@
 """A backlog of runs from many workspaces, and how fast a worker drains it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -19,13 +20,26 @@ def limits(rate: str) -> dict[str, str]:
 
 
 def drain(
-    on: Services, space: Namespace, child: Child, workflow: str, input: int, *, runs: int, workspaces: int
+    on: Services,
+    space: Namespace,
+    child: Child,
+    workflow: str,
+    input: int,
+    *,
+    runs: int,
+    workspaces: int,
+    first: int | None = None,
+    before: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Workspaces are interleaved, so that every batch has as many as it can. Run ids count on from `00000000`."""
-    first, sent_at = space.database.runs.estimated_document_count(), time.time()
+    """Workspaces are interleaved, so that every batch has as many as it can.
+
+    Run ids count on from `first`, or from those stored. `before` is called while the worker is suspended.
+    """
+    first, sent_at = space.database.runs.estimated_document_count() if first is None else first, time.time()
     meter = Meter({"worker": [child.pid], **on.components})
     producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers})
     with frozen([child.pid]):
+        before()
         for number in range(first, first + runs):
             start = {"workspace": f"w{number % workspaces}", "run_id": f"{number:08}"}
             start_json = msgspec.json.encode({**start, "workflow": workflow, "input": input})
@@ -34,11 +48,15 @@ def drain(
             raise BenchmarkError("Kafka did not take the whole backlog")
         meter.__enter__()  # The clock starts before the worker does.
         began_ms = time.time() * 1000
-    # A count costs as much as there is to count, so it waits until every run is stored.
-    child.wait_until(lambda: space.database.runs.estimated_document_count() >= first + runs, _PATIENCE_SECONDS)
+    # A count costs as much as there is to count, so it waits until each partition's last run is likely to be stored.
+    latest = {"_id": {"$in": [f"w{n % workspaces}/{n:08}" for n in range(first, first + runs)[-350::7]]}}
+    child.wait_until(
+        lambda: space.database.runs.count_documents(latest) == len(latest["_id"]["$in"]), _PATIENCE_SECONDS
+    )
     child.wait_until(lambda: space.count(workflow, since_seconds=sent_at) >= runs, _PATIENCE_SECONDS)
     meter.__exit__()
     where = {"workflow": workflow, "ended": {"$gt": 0}, "order": {"$gte": order_at(int(sent_at * 1000))}}
     (last,) = space.database.runs.find(where, hint="ended").sort("ended", -1).limit(1)
     cpu = {name: round(used * 1000 / runs, 3) for name, used in meter.cpu_seconds.items()}
-    return {"runs_per_second": runs * 1000 / (last["ended"] - began_ms), "cpu_ms_per_run": cpu, "first": first}
+    rate = runs * 1000 / (last["ended"] - began_ms)
+    return {"runs_per_second": rate, "cpu_ms_per_run": cpu, "first": first, "began": began_ms / 1000}

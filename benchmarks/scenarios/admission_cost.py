@@ -13,7 +13,7 @@ from benchmarks.scenarios._tenant_limits import VERY_HIGH
 from benchmarks.scenarios._tenant_load import drain, limits
 from benchmarks.services import Namespace, Services, namespace, services, worker
 
-TARGET_PERCENT = 20
+TARGET_PERCENT = {20: 20, 1000: 15}
 LIMITS = {"off": "unlimited", "on": VERY_HIGH}
 
 
@@ -36,7 +36,7 @@ def run(results: Results, runs: int, repeats: int) -> None:
         workers = {
             name: held.enter_context(worker(APP, spaces[name], environment=limits(LIMITS[name]))) for name in LIMITS
         }
-        for workspaces in (20, 1000):
+        for workspaces in TARGET_PERCENT:
             # The first pair warms the workers and makes the meters.
             pairs = [
                 {name: _drain(on, spaces[name], workers[name], workspaces, size) for name in LIMITS}
@@ -44,7 +44,7 @@ def run(results: Results, runs: int, repeats: int) -> None:
             ][1:]
             rates = {name: statistics.median(pair[name]["runs_per_second"] for pair in pairs) for name in LIMITS}
             cost = 100 * (1 - rates["on"] / rates["off"])
-            target = f" (target: under {TARGET_PERCENT}%)" if workspaces == 20 else ""
+            target = f" (target: under {TARGET_PERCENT[workspaces]}%)"
             print(
                 f"{workspaces:,} workspaces: {rates['off']:,.0f} runs/s without limits, {rates['on']:,.0f} with; "
                 f"admission costs {cost:.0f}%{target}; CPU ms a run "

@@ -9,7 +9,7 @@ from headrace.store.names import Names
 from headrace.store.schema import LAPSING, PER_RUN, RUNS, grouped, under
 from headrace.store.transition_kinds import update_heads
 
-_BATCH = 200
+_BATCH = 1000
 
 
 class Expiry:
@@ -49,7 +49,7 @@ class Expiry:
         removed = 0
         for collection in LAPSING:
             lapsed = {"expires": {"$lt": self._database.now_ms()}}
-            if found := await self._database.find(collection, lapsed, fields=(), limit=5 * _BATCH, index="expires"):
+            if found := await self._database.find(collection, lapsed, fields=(), limit=_BATCH, index="expires"):
                 ids = [document["_id"] for document in found]
                 removed += await self._database.delete(collection, [{"_id": {"$in": ids}, **lapsed}])
         return removed

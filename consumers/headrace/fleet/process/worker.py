@@ -267,7 +267,7 @@ class Worker:
             self._keep_doing("polling", partial(poller.look, POLL_SECONDS))
             self._chores.append(poller.stop)
             self._keep_doing(
-                "expiry", partial(expire, executor.store, executor.share, executor.settings.retention_days), 20
+                "expiry", partial(expire, executor.store, executor.share, executor.settings.retention_days), 5
             )
 
     def _releaser(self) -> ThrottleReleaser:
