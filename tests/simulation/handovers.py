@@ -2,7 +2,7 @@
 
 import headrace
 from headrace.model.durations import Rate
-from headrace.model.messages import Cancel, Update
+from headrace.model.messages import Cancel, Signal, Update
 from headrace.model.meters import hard_meter
 from headrace.model.runs import Stamps
 from tests.simulation.app import app, chain, work
@@ -64,6 +64,19 @@ async def busy_entity(user):
         expect("recorded once", await run.answer(run.mail(Update, name="add", payload=count)) == count, run)
         await user.pause(0.3 if count % 4 else 1.3)
     user.world.checkers.may_stay_open.add(run.key)
+
+
+@app.workflow
+async def listener(ctx):
+    return await ctx.wait_for_signal("go")
+
+
+async def last_signal(user):
+    """It comes together with the start, and nothing follows that would have the inbox read."""
+    for _ in range(3):
+        run = user.start("listener")
+        run.mail(Signal, name="go", payload=1)
+        await run.completes()
 
 
 async def leased_tokens(user):

@@ -24,6 +24,7 @@ from headrace.fleet.runs import attempts
 from headrace.fleet.runs.active_run import ActiveRun
 from headrace.fleet.runs.attempts import StepAttempt
 from headrace.fleet.runs.direct import DirectRuns
+from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.triggers import topic_lanes
@@ -351,3 +352,9 @@ def with_leased_tokens_uncounted(monkeypatch):
 
 def with_leases_never_recalled(monkeypatch):
     monkeypatch.setattr(Meters, "return_leases", lambda *_, **__: _nothing())
+
+
+def with_early_reads_trusted(monkeypatch):
+    """The inbox that was read beside a head's insert is not read again."""
+    begin = OwnedRuns.begin
+    monkeypatch.setattr(OwnedRuns, "begin", lambda *given, read_again=False, **more: begin(*given, **more))

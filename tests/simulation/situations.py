@@ -3,7 +3,15 @@
 from headrace.model.messages import Cancel, Signal, Update
 from headrace.model.topics import BATCH, BUTTON, MAIN
 from tests.simulation.awkward.situation import awkward_code
-from tests.simulation.handovers import busy_entity, free_locks, killed_in_a_nap, leased_tokens, long_queue, naps
+from tests.simulation.handovers import (
+    busy_entity,
+    free_locks,
+    killed_in_a_nap,
+    last_signal,
+    leased_tokens,
+    long_queue,
+    naps,
+)
 from tests.simulation.mail import contested_signals, large_payloads, signals_set_aside
 from tests.simulation.ordering import blocked_threads, compensation, deadlines
 from tests.simulation.origins import row_triggers, schedules, topic_triggers
@@ -171,6 +179,7 @@ SITUATIONS = (
     long_queue,
     free_locks,
     busy_entity,
+    last_signal,
     leased_tokens,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}

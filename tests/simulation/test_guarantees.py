@@ -119,6 +119,7 @@ CRASHES = {"crash": 0.1, "deaths": 3}
             {"freeze": 0.2, "deaths": 3},
             "nothing lost|never stuck",
         ),
+        ("with_early_reads_trusted", "last_signal", {"slow": 0.3}, "never stuck"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),
         ("with_leases_never_recalled", "leased_tokens", {}, "fair: refused while tokens lay unused"),
     ],

@@ -5,7 +5,9 @@ applies a birth from `store/transitions.py` decides it. A stage that decides hea
 decides all that are left.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import structlog
 
@@ -31,6 +33,7 @@ from headrace.model.topics import ROUTER, label
 from headrace.plumbing.log_limiter import LogLimiter
 from headrace.sdk.app import Catalog
 from headrace.store import transitions
+from headrace.store.heads import Stored
 from headrace.store.store import Store
 
 log = structlog.get_logger()
@@ -132,14 +135,13 @@ class Admitter:
         mine = [head.key for head in batch.heads if head.owner and head.key not in runs.arriving]
         runs.arriving.update(mine)
         try:
-            stored = await self._store.heads.insert(batch.heads) if batch.heads else None
-            batch.unread = await self._store.inbox.unread(by_key, lambda key, size: by_key[key].has_room_for_mail(size))
+            stored, read_early = await self._store_and_read_mail(batch, is_all_mine=len(mine) == len(by_key))
             with runs.env.tasks.hidden_loop:
                 for head in stored.fresh if stored else ():
                     arrival = by_key[head.key]
                     if head.owner and lane is not None and (reservation := arrival.reservation) is not None:
                         arrival.reservation = None
-                        runs.begin(lane, reservation, head, batch.unread.pop(head.key, None))
+                        runs.begin(lane, reservation, head, batch.unread.pop(head.key, None), read_again=read_early)
                     else:
                         self._note_unowned(head, batch.now)
         finally:
@@ -147,6 +149,20 @@ class Admitter:
         if stored is not None:
             batch.refused = stored.refused
             self._metrics.accepted.labels(label(batch.arrivals[0].record.lane)).inc(len(stored.fresh))
+
+    async def _store_and_read_mail(self, batch: StartBatch, is_all_mine: bool) -> tuple[Stored | None, bool]:
+        """A lone run's inbox is read beside the insert, to save a round trip. It must then be read again later."""
+        store, by_key = self._store, batch.by_key
+        read = partial(store.inbox.unread, by_key, lambda key, size: by_key[key].has_room_for_mail(size))
+        stored: Stored | None
+        if is_all_mine and len(by_key) == 1:
+            stored, batch.unread = await asyncio.gather(store.heads.insert(batch.heads), read())
+            if stored.fresh and not batch.unread:
+                return stored, True
+        else:
+            stored = await store.heads.insert(batch.heads) if batch.heads else None
+        batch.unread = await read()
+        return stored, False
 
     async def _write_dead_letters(self, batch: StartBatch) -> None:
         """Keep the starts that were over the delivery cap, or whose heads MongoDB refused."""

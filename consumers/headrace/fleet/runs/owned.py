@@ -98,16 +98,19 @@ class OwnedRuns:
         warm: Warm | None = None,
         *,
         asked: bool = False,
+        read_again: bool = False,
     ) -> ActiveRun:
         """Take up a head that this worker has inserted or claimed, whose next page is `seq`.
 
-        It is `asked` if this worker has just stored an update for it.
+        It is `asked` if this worker has just stored an update for it. With `read_again`, `unread` may be out of date.
         """
         if (stale := self.active.get(head.key)) is not None:
             self.drop(stale)
         execution = self._make_execution(head, self.features) if warm is None else warm.execution
         run = self.active[head.key] = ActiveRun(self, lane, reservation, head, execution, seq)
         run.is_asked_here = asked
+        if read_again:
+            run.notice_letter()
         if self.stopping:
             run.stop_before_beginning()
         run.begin(pages, unread, warm.size if warm else None)
