@@ -73,7 +73,7 @@ def settle(database, load, patience_seconds=120):
     while time.monotonic() - progress_at < patience_seconds:
         try:
             missing = max(0, load.heads - database.runs.count_documents({}))
-            left = missing + database.runs.count_documents(UNSETTLED) + database.tickets.count_documents({})
+            left = missing + database.runs.count_documents(UNSETTLED) + len(_tickets(database))
         except PyMongoError:
             left = least
         if left == 0:
@@ -82,6 +82,12 @@ def settle(database, load, patience_seconds=120):
             least, progress_at = left, time.monotonic()
         time.sleep(1)
     return False
+
+
+def _tickets(database):
+    """A run that found its lock free has none, and is known only as the holder."""
+    holders = [{"lock": lock["_id"], **holder} for lock in database.locks.find() for holder in lock.get("holders", ())]
+    return [*database.tickets.find(), *(holder for holder in holders if "on_conflict" in holder)]
 
 
 def gather(settings, database, fleet, load, **known):
@@ -96,7 +102,7 @@ def gather(settings, database, fleet, load, **known):
         heads={head["_id"]: head for head in database.runs.find()},
         journal=journal,
         starts=msgspec.json.Decoder(Start).decode_lines(ledger[: ledger.rfind(b"\n") + 1]),
-        tickets=list(database.tickets.find()),
+        tickets=_tickets(database),
         dead_letters=_dead_letters(settings),
         recovered={event["worker"] for worker in fleet.workers for event in worker.events("worker.recovered")},
         exit_codes=[code for worker in fleet.workers for code in worker.exit_codes],

@@ -67,14 +67,14 @@ async def busy_entity(user):
 
 
 @app.workflow
-async def listener(ctx):
+async def last_word(ctx):
     return await ctx.wait_for_signal("go")
 
 
 async def last_signal(user):
     """It comes together with the start, and nothing follows that would have the inbox read."""
     for _ in range(3):
-        run = user.start("listener")
+        run = user.start("last_word")
         run.mail(Signal, name="go", payload=1)
         await run.completes()
 

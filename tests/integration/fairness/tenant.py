@@ -114,7 +114,12 @@ class Tenant:
         return most
 
     def wait_tickets(self, count, key="k"):
-        wait_for(lambda: self.database.tickets.count_documents({"lock": f"{self.name}/{key}"}) == count)
+        """Until that many runs hold or want the lock."""
+        wait_for(
+            lambda: (
+                (lock := self.client.locks.get(key, workspace=self.name)) and len(lock.holders) + lock.waiting == count
+            )
+        )
 
     def wait_unlocked(self):
         ours = {"$regex": f"^{self.name}/"}

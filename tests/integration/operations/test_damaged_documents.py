@@ -77,7 +77,11 @@ def test_schedules_are_skipped_however_many_are_due_before_a_sound_one(rig, comm
 @pytest.mark.parametrize(("collection", "key"), [("locks", "_id"), ("tickets", "lock")])
 def test_a_lock_is_granted_to_nobody_until_it_is_repaired(rig, command, collection, key):
     here, lock = {"workspace": collection}, f"{collection}/k"
+    # Only a run that has had to wait has a ticket.
+    rig.client.locks.set("k", **here)
     holder = rig.client.start("guarded", "k", **here)
+    wait_for(lambda: rig.client.locks.get("k", **here).waiters)
+    rig.client.locks.unset("k", **here)
     wait_for(lambda: "go" in (holder.describe().waiting_for or ""))
     rig.database[collection].update_one({key: lock}, {"$set": NEWER})
     waiter = rig.client.start("guarded", "k", signal=("go", None), **here)
