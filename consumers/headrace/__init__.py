@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from headrace.client.async_run import AsyncRun
     from headrace.client.client import Client, Run
     from headrace.client.description import RunDescription
+    from headrace.fleet.process.embedded import Worker
     from headrace.model.errors import (
         BadInput,
         Cancelled,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from headrace.sdk.app import App
     from headrace.sdk.context import Context
     from headrace.sdk.entities import Entity, query, signal, update
+    from headrace.sdk.failures import FailedRun
     from headrace.sdk.locks import Lock
     from headrace.sdk.schedules import Cron, Every
     from headrace.sdk.steps import Retry, StepInfo, current_step
@@ -42,6 +44,7 @@ __all__ = [
     "Cron",
     "Entity",
     "Every",
+    "FailedRun",
     "Fatal",
     "HeadraceError",
     "Lock",
@@ -60,6 +63,7 @@ __all__ = [
     "StepInfo",
     "TopicRecord",
     "Unavailable",
+    "Worker",
     "current_step",
     "query",
     "signal",
@@ -72,6 +76,7 @@ _HOMES = {
     "client.async_run": ("AsyncRun",),
     "client.client": ("Client", "Run"),
     "client.description": ("RunDescription",),
+    "fleet.process.embedded": ("Worker",),
     "model.errors": (
         "BadInput",
         "Cancelled",
@@ -89,6 +94,7 @@ _HOMES = {
     "sdk.app": ("App",),
     "sdk.context": ("Context",),
     "sdk.entities": ("Entity", "query", "signal", "update"),
+    "sdk.failures": ("FailedRun",),
     "sdk.locks": ("Lock",),
     "sdk.schedules": ("Cron", "Every"),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),

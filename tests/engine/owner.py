@@ -11,7 +11,7 @@ from headrace.model.features import Feature
 from headrace.model.journal import Answer, Consume, decode_entries, encode_entries
 from headrace.model.letters import Letter, Unread
 from headrace.model.runs import Failure, Head, Status
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 
 START = 1_000_000
 DECLINED = Failure("STEP_FAILED", "declined", "ValueError")

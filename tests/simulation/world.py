@@ -13,7 +13,7 @@ from headrace.engine.replay.interface import Close
 from headrace.fleet.runs.containment import contained
 from headrace.model.settings import Settings
 from headrace.model.topics import LANES, PROCESS, ROUTER, TOPICS
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.schema import INDEXES, RUNS
 from headrace.store.store import Store
 from headrace.testing.memory_cluster import MemoryCluster

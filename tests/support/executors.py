@@ -6,7 +6,8 @@ from headrace.fleet.isolation.quarantine import Quarantine
 from headrace.fleet.process.executor import Executor
 from headrace.fleet.runtime.lease import Lease
 from headrace.model.settings import Settings
-from headrace.sdk.app import App, Catalog
+from headrace.sdk.app import App
+from headrace.sdk.catalog import Catalog
 from headrace.testing.inline_threads import InlineThreads
 from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
 

@@ -19,7 +19,7 @@ from headrace.engine.rules.matching import RowIndex, loop_of, triggered_run_id
 from headrace.model.durations import Rate
 from headrace.model.messages import Row, decode_row, decode_rows
 from headrace.model.records import Record
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 
 KEYS = st.sampled_from("abc")
 VALUES = st.recursive(

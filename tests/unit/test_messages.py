@@ -176,7 +176,6 @@ def test_models_and_dataclasses_are_stored_as_objects():
         ([float("nan")], "NaN"),
         ({"a": float("-inf")}, "infinity"),
         ("\ud800", "cannot be stored"),
-        (b"\xff", "cannot be stored"),
         (nested(101), "nesting limit"),
         (nested(400), "nesting limit"),
         ("x" * 900_000, "900 KB"),

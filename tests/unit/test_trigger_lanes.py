@@ -14,7 +14,7 @@ from headrace.fleet.triggers import trigger_queue
 from headrace.model.records import Outgoing
 from headrace.model.settings import Settings
 from headrace.model.topics import BATCH, CONTROL, MAIN, ROWS, ROWS_BATCH, ROWS_ROUTER, user_lane
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
 from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
 from headrace.testing.memory_database import MemoryDatabase, MemoryServer

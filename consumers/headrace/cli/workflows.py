@@ -148,6 +148,38 @@ def purge(
         )
 
 
+@app.command()
+def check(
+    spec: Annotated[
+        str, typer.Argument(metavar="APP", envvar="HEADRACE_APP", help="The new code: module:attribute, or a file.")
+    ],
+    workflow: Annotated[str | None, typer.Option(help="Only this workflow's runs.")] = None,
+    workspace: AnyWorkspaceOption = None,
+    sample: Annotated[
+        int, typer.Option(min=1, help="Runs of each workflow and status: the oldest and the newest.")
+    ] = 100,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Replay open runs against new code, with no step and no write. Exits with 1 if any would park or fail."""
+    from headrace.fleet.runtime.loading import load_catalog
+    from headrace.operations.replay_check import check_open_runs
+
+    with session(config) as on:
+        catalog = load_catalog(spec)
+        checked = on.call(check_open_runs(on.connection, catalog, sample, workflow, workspace))
+    if json:
+        print_json({"replayed": checked.replayed, "misfits": list(map(fields, checked.misfits))})
+    else:
+        print_table(map(fields, checked.misfits))
+        print(f"{checked.replayed:,} open runs replayed; {len(checked.misfits):,} would park or fail")
+    if checked.misfits:
+        print_note("Keep the old code as an earlier version=, or put the change behind ctx.patched.")
+        raise typer.Exit(1)
+    if not checked.replayed:
+        print_note("There was nothing to replay. Check that the settings name the fleet's database.")
+
+
 def _print(switches: Switches, json: bool) -> None:
     where = "every workspace" if switches.workspace is None else f"the workspace {switches.workspace}"
     print_json(switches) if json else print(visible(f"{switches.workflow} in {where}: {_state(switches)}"))

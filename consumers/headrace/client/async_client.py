@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from msgspec import Raw
 
-from headrace.client.async_run import AsyncRun, signal_message
+from headrace.client.async_run import AsyncRun, Expected, signal_message
 from headrace.client.connection import Connection, new_id
 from headrace.client.locks import AsyncLocks
+from headrace.client.portable import PortableConnection
 from headrace.client.rows import AsyncRows
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
@@ -18,19 +19,32 @@ from headrace.model.errors import BadInput, Code
 from headrace.model.messages import DEFAULT_WORKSPACE, Start
 from headrace.model.settings import Settings, load_settings
 from headrace.model.topics import CONTROL, START_LANES
-from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
-from headrace.sdk.codec import Codec
+from headrace.sdk.codec import encode
+from headrace.sdk.context import Context
+from headrace.sdk.entities import Entity
 from headrace.sdk.steps import current_chain
 
 Result = TypeVar("Result")
 StartLane = Literal["main", "button", "batch"]
+Input = TypeVar("Input")
 _SEND_AT_ONCE = 2000
+
+
+class StartOptions(TypedDict, total=False):
+    workspace: str
+    run_id: str | None
+    lane: StartLane
+    key: str | None
+    at: datetime | None
+    deadline: Duration | None
+    signal: tuple[str, Any] | None
 
 
 class AsyncClient:
     """Starts and steers runs from asyncio code.
 
     It takes settings as keywords (`kafka={"topic_prefix": "a."}`), over the environment and any `config` file.
+    Event loops, threads and forked processes may share one, so it can be made at module level.
     """
 
     def __init__(
@@ -40,7 +54,9 @@ class AsyncClient:
             settings = load_settings(Path(config) if config else None, **overrides)
         elif config or overrides:
             raise TypeError("give either a Settings object or keywords, not both")
-        self._connection = settings if isinstance(settings, Connection) else Connection.to(settings)
+        self._connection = (
+            settings if isinstance(settings, Connection) else cast(Connection, PortableConnection(settings))
+        )
         self.rows = AsyncRows(self._connection)
         self.locks = AsyncLocks(self._connection)
 
@@ -53,39 +69,28 @@ class AsyncClient:
     async def close(self) -> None:
         await self._connection.close()
 
-    def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> AsyncRun[Any]:
-        """A handle on a run, which need not exist yet."""
-        return AsyncRun(
-            self._connection, payloads.check_name(workspace, "workspace"), payloads.check_name(run_id, "run_id")
-        )
+    @overload
+    def run(
+        self, run_id: str, *, workspace: str = ..., workflow: Callable[..., Awaitable[Result]]
+    ) -> AsyncRun[Result]: ...
+    @overload
+    def run(self, run_id: str, *, workspace: str = ..., workflow: type | None = None) -> AsyncRun[Any]: ...
+    def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE, workflow: Any = None) -> AsyncRun[Any]:
+        """A handle on a run, which need not exist yet. With no `workflow`, it gives values as plain JSON."""
+        ids = payloads.check_name(workspace, "workspace"), payloads.check_name(run_id, "run_id")
+        return AsyncRun(self._connection, *ids, None if workflow is None else Expected.of(workflow, wants_types=True))
 
     @overload
     async def start(
-        self,
-        workflow: Callable[..., Awaitable[Result]],
-        input: Any = None,
-        *,
-        workspace: str = DEFAULT_WORKSPACE,
-        run_id: str | None = None,
-        lane: StartLane = "main",
-        key: str | None = None,
-        at: datetime | None = None,
-        deadline: Duration | None = None,
-        signal: tuple[str, Any] | None = None,
+        self, workflow: Callable[[Context], Awaitable[Result]], input: None = None, **options: Unpack[StartOptions]
     ) -> AsyncRun[Result]: ...
     @overload
     async def start(
-        self,
-        workflow: str | type,
-        input: Any = None,
-        *,
-        workspace: str = DEFAULT_WORKSPACE,
-        run_id: str | None = None,
-        lane: StartLane = "main",
-        key: str | None = None,
-        at: datetime | None = None,
-        deadline: Duration | None = None,
-        signal: tuple[str, Any] | None = None,
+        self, workflow: Callable[[Context, Input], Awaitable[Result]], input: Input, **options: Unpack[StartOptions]
+    ) -> AsyncRun[Result]: ...
+    @overload
+    async def start(
+        self, workflow: str | type[Entity], input: Any = None, **options: Unpack[StartOptions]
     ) -> AsyncRun[Any]: ...
     async def start(
         self,
@@ -109,53 +114,51 @@ class AsyncClient:
         if deadline is not None and not to_seconds(deadline):
             raise BadInput(Code.INVALID_MESSAGE, "`deadline` must be above zero")
         run_id = new_id() if run_id is None else run_id
-        start = _start(workflow_name(workflow), input, workspace, run_id, current_chain())
+        expected = Expected.of(workflow)
+        start = _start(expected, input, workspace, run_id, current_chain())
         start.at, start.deadline = at, None if deadline is None else to_seconds(deadline)
         connection = self._connection
         records = [connection.outgoing(_topic(lane), key or run_id, start)]
         if signal is not None:
             records.append(connection.outgoing(CONTROL, run_id, signal_message(workspace, run_id, *signal, None)))
         await connection.send(records)
-        return AsyncRun(connection, workspace, run_id, _result_codec(workflow))
+        return AsyncRun(connection, workspace, run_id, expected)
 
     async def start_many(
         self,
-        workflow: Callable[..., Awaitable[Result]] | str | type,
-        inputs: Iterable[Any],
+        workflow: Callable[[Context, Input], Awaitable[Result]]
+        | Callable[[Context], Awaitable[Result]]
+        | str
+        | type[Entity],
+        inputs: Iterable[Input],
         *,
         workspace: str = DEFAULT_WORKSPACE,
         run_ids: Iterable[str] | None = None,
         lane: StartLane = "main",
     ) -> list[AsyncRun[Result]]:
         """Start a run per input, in bulk. Give `run_ids` to make it safe to repeat after an error."""
-        connection, name, topic, chain = self._connection, workflow_name(workflow), _topic(lane), current_chain()
-        codec, batch = _result_codec(workflow), new_id()
+        connection, expected, topic, chain = self._connection, Expected.of(workflow), _topic(lane), current_chain()
+        outgoing, batch = connection.outgoing, new_id()
         if run_ids is None:
             pairs = ((f"{batch}-{index}", input) for index, input in enumerate(inputs))
         else:
             pairs = (pair for pair in zip(run_ids, inputs, strict=True))
         runs: list[AsyncRun[Result]] = []
         while chunk := list(islice(pairs, _SEND_AT_ONCE)):
-            starts = (_start(name, input, workspace, run_id, chain) for run_id, input in chunk)
-            await connection.send([connection.outgoing(topic, str(start.run_id), start) for start in starts])
-            runs += [AsyncRun(connection, workspace, run_id, codec) for run_id, _ in chunk]
+            starts = (_start(expected, input, workspace, run_id, chain) for run_id, input in chunk)
+            await connection.send([outgoing(topic, str(start.run_id), start) for start in starts])
+            runs += [AsyncRun(connection, workspace, run_id, expected) for run_id, _ in chunk]
         return runs
 
 
-def _start(workflow: str, input: Any, workspace: str, run_id: str, cause: tuple[str, ...]) -> Start:
+def _start(expected: Expected, input: Any, workspace: str, run_id: str, cause: tuple[str, ...]) -> Start:
     payloads.check_name(run_id, "run_id")
-    data = Raw(payloads.encode(input, "the input"))
-    return Start(workspace=workspace, workflow=workflow, run_id=run_id, input=data, cause=cause)
+    data = encode(input, "the input", expected.definition.codecs[0] if expected.definition else None)
+    types = payloads.types_of(data)
+    return Start(workspace=workspace, workflow=expected.name, run_id=run_id, input=Raw(data), cause=cause, types=types)
 
 
 def _topic(lane: str) -> str:
     if lane not in START_LANES:
         raise BadInput(Code.INVALID_MESSAGE, f"lane must be one of {', '.join(START_LANES)}")
     return START_LANES[lane]
-
-
-def _result_codec(workflow: object) -> Codec | None:
-    definition = definition_of(workflow)
-    return (
-        definition.signature.result if isinstance(definition, WorkflowDefinition) and not definition.is_entity else None
-    )

@@ -1,34 +1,58 @@
 """A handle on one run."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Raw
 
 from headrace.client.connection import Connection, new_id
 from headrace.client.description import RunDescription, describe
+from headrace.client.endings import RunEnding
 from headrace.client.retry import retry
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
-from headrace.model.errors import Code, Refused, Rejected, RunFailed
+from headrace.model.errors import Code, Refused, Rejected, RunFailed, Unavailable
 from headrace.model.messages import Cancel, Message, Query, Signal, Update
 from headrace.model.runs import Head, Status, scoped
 from headrace.model.topics import CONTROL
-from headrace.sdk.codec import Codec
+from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
+from headrace.sdk.codec import Codec, encode, plain_if_possible
+from headrace.sdk.entities import EntityShape, handler_of
 from headrace.store.inbox import mail_id
 from headrace.store.saved_state import read_saved_state
 
 Result = TypeVar("Result")
+Handler = str | Callable[..., Any]
+_NOT_ENDED = RunEnding()[:3]
+_LAST_LOOK_SECONDS = 2
+
+
+class Expected(NamedTuple):
+    """The workflow that a handle is for, with its hints if it was given as a function or class."""
+
+    name: str
+    definition: WorkflowDefinition | None
+    # Whether an entity's state, answers and result are wanted with their types, and not as plain JSON.
+    wants_types: bool
+
+    @classmethod
+    def of(cls, workflow: object, *, wants_types: bool = False) -> "Expected":
+        definition = definition_of(workflow)
+        return cls(
+            workflow_name(workflow), definition if isinstance(definition, WorkflowDefinition) else None, wants_types
+        )
 
 
 class AsyncRun(Generic[Result]):
-    __slots__ = ("_codec", "_connection", "run_id", "workspace")
+    """A handle on one run."""
 
-    def __init__(self, connection: Connection, workspace: str, run_id: str, codec: Codec | None = None) -> None:
+    __slots__ = ("_connection", "_expected", "run_id", "workspace")
+
+    def __init__(self, connection: Connection, workspace: str, run_id: str, expected: Expected | None = None) -> None:
         self._connection = connection
-        self._codec = codec
+        self._expected = expected
         self.workspace = workspace
         self.run_id = run_id
 
@@ -42,20 +66,43 @@ class AsyncRun(Generic[Result]):
     async def result(self, timeout: Duration | None = None) -> Result:
         """Wait for the run to end, and return its result.
 
-        Raises RunFailed if it failed or was cancelled, and TimeoutError if it has not ended in time.
+        Raises RunFailed if it failed or was cancelled, or its id is another workflow's; and TimeoutError if it has not
+        ended in time.
         """
         connection, key = self._connection, self._key
-        async with _within(timeout, f"run {self.run_id} has not ended"):
-            while True:
-                await connection.waiters.ended(key)
-                result, error, expired = await connection.endings.of(key)
-                if result is not None:
-                    value: Result = (self._codec.decode if self._codec else payloads.decode)(result)
-                    return value
-                if error is not None:
-                    raise RunFailed(error.code, error.message)
-                if expired:
-                    raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention")
+        try:
+            async with _within(timeout, f"run {self.run_id} has not ended"):
+                while True:
+                    await connection.waiters.ended(key)
+                    if (ending := await connection.endings.of(key))[:3] != _NOT_ENDED:
+                        break
+        except TimeoutError as late:
+            # On a busy machine the time may have run out before the first look.
+            ending = await self._last_look(late)
+        self._check_workflow(ending)
+        if ending.result is not None:
+            definition = self._expected and self._expected.definition
+            value: Result = _decoded(ending.result, definition.codecs[1] if definition else None)
+            value = self._as_wanted(value, ending.result, "the result")
+            return value
+        if ending.error is not None:
+            raise RunFailed(ending.error.code, ending.error.message)
+        raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention")
+
+    async def _last_look(self, late: TimeoutError) -> RunEnding:
+        with suppress(TimeoutError, Unavailable):
+            ending = await asyncio.wait_for(self._connection.endings.of(self._key), _LAST_LOOK_SECONDS)
+            self._check_workflow(ending)
+            if ending.result is not None or ending.error is not None:
+                return ending
+        raise late
+
+    def _check_workflow(self, ending: RunEnding) -> None:
+        if self._expected and ending.workflow not in (None, self._expected.name):
+            raise RunFailed(
+                Code.ALREADY_EXECUTING,
+                f"The id {self.run_id} is taken by a run of {ending.workflow}, so no {self._expected.name} started",
+            )
 
     async def describe(self) -> RunDescription:
         head = await self._connection.store.heads.get(self._key)
@@ -65,16 +112,19 @@ class AsyncRun(Generic[Result]):
         """Send a signal, and return once Kafka has it. It is delivered once per `id`, and may precede the run."""
         await self._mail(signal_message(self.workspace, self.run_id, name, payload, id))
 
-    async def update(self, name: str, arg: Any = None, *, id: str | None = None, timeout: Duration | None = 30) -> Any:
+    async def update(
+        self, name: Handler, arg: Any = None, *, id: str | None = None, timeout: Duration | None = 30
+    ) -> Any:
         """Send an update, and return the handler's answer.
 
-        Raises Rejected if the handler refused it. Repeating an `id` repeats its answer.
+        Raises Rejected if the handler refused it. Repeating an `id` repeats its answer. With the entity's method
+        for `name`, the answer has the type of its hint.
         """
         return await self._ask(Update, name, arg, id, timeout)
 
-    async def query(self, name: str, arg: Any = None, *, timeout: Duration | None = 30) -> Any:
+    async def query(self, name: Handler, arg: Any = None, *, timeout: Duration | None = 30) -> Any:
         """Ask an entity about its saved state, and return the handler's answer."""
-        async with _within(timeout, f"run {self.run_id} has not answered the query {name}"):
+        async with _within(timeout, f"run {self.run_id} has not answered the query {getattr(name, '__name__', name)}"):
             # The start and the query travel on different topics, and a query does not wait in an inbox.
             while await self._connection.store.heads.get(self._key) is None:
                 await asyncio.sleep(0.05)
@@ -83,7 +133,13 @@ class AsyncRun(Generic[Result]):
     async def state(self) -> dict[str, Any] | None:
         """Read an entity's saved fields straight from storage. It gives None until the entity has saved any."""
         _, saved = await read_saved_state(self._connection.store, self._key)
-        return payloads.decode(saved.data) if saved and saved.entity else None
+        if saved is None or not saved.entity:
+            return None
+        data = payloads.with_types(saved.data, saved.types)
+        fields: dict[str, Any] = self._as_wanted(
+            (self._shape.fields if self._shape else payloads.decode)(data), data, "the state"
+        )
+        return fields
 
     async def cancel(self, *, force: bool = False) -> None:
         """Ask for the run to be cancelled, and return once Kafka has the request. `force` skips its clean-up."""
@@ -97,6 +153,19 @@ class AsyncRun(Generic[Result]):
     def _key(self) -> str:
         return scoped(self.workspace, self.run_id)
 
+    @property
+    def _shape(self) -> EntityShape | None:
+        definition = self._expected and self._expected.definition
+        return definition.shape if definition and definition.is_entity else None
+
+    def _as_wanted(self, value: Any, data: bytes, what: str) -> Any:
+        if self._shape is None or self._expected is None or self._expected.wants_types:
+            return value
+        name = self._expected.name
+        return plain_if_possible(
+            value, data, f"{what} of {name}", f"for its types, use client.run(run_id, workflow={name})"
+        )
+
     async def _head(self) -> Head:
         if (head := await self._connection.store.heads.get(self._key)) is None:
             raise Refused(f"The workspace {self.workspace} has no run {self.run_id}")
@@ -106,24 +175,44 @@ class AsyncRun(Generic[Result]):
         await self._connection.send([self._connection.outgoing(CONTROL, self.run_id, message)])
 
     async def _ask(
-        self, kind: type[Update | Query], name: str, arg: Any, id: str | None, timeout: Duration | None
+        self, kind: type[Update | Query], handler: Handler, arg: Any, id: str | None, timeout: Duration | None
     ) -> Any:
         tag, id = kind.__struct_config__.tag, new_id() if id is None else id
-        payload = Raw(payloads.encode(arg, f"the argument of {tag} {name}"))
-        await self._mail(kind(workspace=self.workspace, run_id=self.run_id, name=name, payload=payload, id=id))
+        if isinstance(handler, str):
+            name, signature = handler, self._shape.signature_of(str(tag), handler) if self._shape else None
+        else:
+            name, signature = handler_of(handler, str(tag))
+        data = encode(arg, f"the argument of {tag} {name}", signature.input if signature else None)
+        message = kind(
+            workspace=self.workspace,
+            run_id=self.run_id,
+            name=name,
+            payload=Raw(data),
+            id=id,
+            types=payloads.types_of(data),
+        )
+        await self._mail(message)
         identity = mail_id(self._key, f"{tag}:{id}")
         async with _within(timeout, f"run {self.run_id} has not answered the {tag} {name} (id {id})"):
             reply = await self._connection.waiters.answer(identity)
         if reply.failure is None:
-            return payloads.decode(reply.result)
+            data = payloads.with_types(reply.result, reply.types)
+            answer = _decoded(data, signature.result if signature else None)
+            return self._as_wanted(answer, data, f"the answer to {name}") if isinstance(handler, str) else answer
         if reply.failure.type == Rejected.__name__:
             raise Rejected(reply.failure.message, reply.failure.code)
         raise RunFailed(reply.failure.code, reply.failure.message)
 
 
 def signal_message(workspace: str, run_id: str, name: str, payload: Any, id: str | None) -> Signal:
-    data = Raw(payloads.encode(payload, f"the payload of signal {name}"))
-    return Signal(workspace=workspace, run_id=run_id, name=name, payload=data, id=new_id() if id is None else id)
+    data, id = encode(payload, f"the payload of signal {name}"), new_id() if id is None else id
+    return Signal(
+        workspace=workspace, run_id=run_id, name=name, payload=Raw(data), id=id, types=payloads.types_of(data)
+    )
+
+
+def _decoded(data: bytes, codec: Codec | None) -> Any:
+    return codec.decode(data, payloads.types_of(data)) if codec else payloads.decode(data)
 
 
 @asynccontextmanager

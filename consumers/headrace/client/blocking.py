@@ -21,23 +21,20 @@ class CoroutineRunner(Protocol):
 
 
 class LoopThread:
-    """Runs coroutines on an event loop that has a thread of its own."""
+    """Runs coroutines on an event loop that has a thread of its own. Each process starts one when it first calls."""
 
     def __init__(self) -> None:
-        import uvloop
-
-        self._loop = uvloop.new_event_loop()
-        self._pid = os.getpid()
         self._closed = False
-        self._thread = threading.Thread(target=self._loop.run_forever, name="headrace-client", daemon=True)
-        self._thread.start()
+        self._by_process: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}
+        self._locks: dict[int, threading.Lock] = {}
 
     def call(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
-        if self._closed or os.getpid() != self._pid:
+        if self._closed:
             coroutine.close()
-            raise HeadraceError("this Client is closed, or was made before a fork; make a new one")
+            raise HeadraceError("this Client is closed; make a new one")
+        loop, _ = self._by_process.get(os.getpid()) or self._start()
         # The caller's context goes along, so that a call made in a step knows its cause.
-        future = copy_context().run(asyncio.run_coroutine_threadsafe, coroutine, self._loop)
+        future = copy_context().run(asyncio.run_coroutine_threadsafe, coroutine, loop)
         try:
             return future.result()
         finally:
@@ -45,10 +42,23 @@ class LoopThread:
 
     def close(self) -> None:
         self._closed = True
-        asyncio.run_coroutine_threadsafe(_end_other_tasks(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        if started := self._by_process.pop(os.getpid(), None):
+            loop, thread = started
+            asyncio.run_coroutine_threadsafe(_end_other_tasks(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+    def _start(self) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+        import uvloop
+
+        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
+            if pid not in self._by_process:
+                loop = uvloop.new_event_loop()
+                thread = threading.Thread(target=loop.run_forever, name="headrace-client", daemon=True)
+                thread.start()
+                self._by_process[pid] = loop, thread
+            return self._by_process[pid]
 
 
 async def _end_other_tasks() -> None:

@@ -1,11 +1,10 @@
 """The blocking client. It is the asyncio client, on a thread of its own."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import datetime
 from pathlib import Path
-from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
-from headrace.client.async_client import AsyncClient, StartLane
+from headrace.client.async_client import AsyncClient, Input, StartLane, StartOptions
 from headrace.client.async_run import AsyncRun
 from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, blocking
 from headrace.client.locks import AsyncLocks
@@ -13,18 +12,10 @@ from headrace.client.rows import Rows
 from headrace.model.durations import Duration
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
+from headrace.sdk.context import Context
+from headrace.sdk.entities import Entity
 
 Result = TypeVar("Result")
-
-
-class StartOptions(TypedDict, total=False):
-    workspace: str
-    run_id: str | None
-    lane: StartLane
-    key: str | None
-    at: datetime | None
-    deadline: Duration | None
-    signal: tuple[str, Any] | None
 
 
 class Run(Blocking, Generic[Result]):
@@ -74,7 +65,10 @@ class Locks(Blocking):
 
 
 class Client(Blocking):
-    """Starts and steers runs from blocking code. It takes AsyncClient's arguments, and threads may share it."""
+    """Starts and steers runs from blocking code. It takes AsyncClient's arguments.
+
+    Threads and forked processes may share one, so it can be made at module level.
+    """
 
     _wrapped: AsyncClient
     _runner: CoroutineRunner
@@ -106,24 +100,35 @@ class Client(Blocking):
     def rows(self) -> Rows:
         return Rows(self._runner, self._wrapped.rows)
 
-    def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> Run[Any]:
-        """A handle on a run, which need not exist yet."""
-        return Run(self._runner, self._wrapped.run(run_id, workspace=workspace))
+    @overload
+    def run(self, run_id: str, *, workspace: str = ..., workflow: Callable[..., Awaitable[Result]]) -> Run[Result]: ...
+    @overload
+    def run(self, run_id: str, *, workspace: str = ..., workflow: type | None = None) -> Run[Any]: ...
+    def run(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE, workflow: Any = None) -> Run[Any]:
+        """A handle on a run, which need not exist yet. With no `workflow`, it gives values as plain JSON."""
+        return Run(self._runner, self._wrapped.run(run_id, workspace=workspace, workflow=workflow))
 
     @overload
     def start(
-        self, workflow: Callable[..., Awaitable[Result]], input: Any = None, **options: Unpack[StartOptions]
+        self, workflow: Callable[[Context], Awaitable[Result]], input: None = None, **options: Unpack[StartOptions]
     ) -> Run[Result]: ...
     @overload
-    def start(self, workflow: str | type, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
+    def start(
+        self, workflow: Callable[[Context, Input], Awaitable[Result]], input: Input, **options: Unpack[StartOptions]
+    ) -> Run[Result]: ...
+    @overload
+    def start(self, workflow: str | type[Entity], input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     def start(self, workflow: Any, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
         """Start a run, and return its handle once Kafka has the start. A run id that exists starts nothing."""
         return Run(self._runner, self._runner.call(self._wrapped.start(workflow, input, **options)))
 
     def start_many(
         self,
-        workflow: Callable[..., Awaitable[Result]] | str | type,
-        inputs: Iterable[Any],
+        workflow: Callable[[Context, Input], Awaitable[Result]]
+        | Callable[[Context], Awaitable[Result]]
+        | str
+        | type[Entity],
+        inputs: Iterable[Input],
         *,
         workspace: str = DEFAULT_WORKSPACE,
         run_ids: Iterable[str] | None = None,

@@ -6,22 +6,24 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.model.journal import Ended
+from headrace.model.payloads import with_types
 from headrace.model.runs import Failure, Status
 from headrace.plumbing.batching import BatchedEach, UnsupervisedTasks
 from headrace.store.database import Document
 from headrace.store.schema import check_format
 from headrace.store.store import Store
 
-_FIELDS = ("v", "error", "last", "expiring")
+_FIELDS = ("v", "error", "last", "expiring", "workflow", "ended")
 _AT_ONCE = 500
 
 
 class RunEnding(NamedTuple):
-    """How a run ended. With none of these set, it is being retried."""
+    """How a run ended. With none of these set, it has not ended, or is being retried."""
 
-    result: msgspec.Raw | None = None
+    result: bytes | None = None
     error: Failure | None = None
     expired: bool = False
+    workflow: str | None = None
 
 
 class RunEndings:
@@ -34,11 +36,12 @@ class RunEndings:
         if head is None:
             return RunEnding(expired=True)
         check_format(head)
+        ending = RunEnding(expired="expiring" in head, workflow=head.get("workflow"))
         if "error" in head:
-            return RunEnding(error=msgspec.convert(head["error"], Failure))
-        if ended is not None and ended.status is Status.COMPLETED:
-            return RunEnding(ended.result)
-        return RunEnding(expired="expiring" in head)
+            return ending._replace(error=msgspec.convert(head["error"], Failure))
+        if ended is not None and ended.status is Status.COMPLETED and "ended" in head:
+            return ending._replace(result=with_types(ended.result, ended.types))
+        return ending
 
     async def _read_batch(self, keys: list[str]) -> list[tuple[Document | None, Ended | None]]:
         store = self._store

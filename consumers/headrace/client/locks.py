@@ -19,6 +19,7 @@ from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.payloads import check_name
 from headrace.model.runs import STORED_FORMAT, scoped, unscoped
 from headrace.store.lock_listing import LockListing
+from headrace.store.store import Store
 
 DEFAULT_TTL_SECONDS = 300
 _WAITERS_SHOWN = 20
@@ -62,8 +63,14 @@ class AsyncLocks:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._store = connection.store
-        self._listing = LockListing(connection.store.database)
+
+    @property
+    def _store(self) -> Store:
+        return self._connection.store
+
+    @property
+    def _listing(self) -> LockListing:
+        return LockListing(self._store.database)
 
     async def get(self, key: str, *, workspace: str = DEFAULT_WORKSPACE) -> LockInfo | None:
         """Describe a lock's holders and waiters. It gives None if the lock is free."""

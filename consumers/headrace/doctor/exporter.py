@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import structlog
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -14,11 +13,10 @@ from headrace.client.connection import Connection
 from headrace.doctor.stored import read_stored
 from headrace.model import topics
 from headrace.model.errors import ConfigError, Unavailable
+from headrace.model.logs import log
 from headrace.model.settings import Settings
 from headrace.model.topics import DEAD_LETTER
 from headrace.plumbing.metrics_server import MetricsServer
-
-log = structlog.get_logger()
 
 _REFRESH_SECONDS = 5.0
 # A reading that takes longer counts as an outage, so that old figures are never served as new.

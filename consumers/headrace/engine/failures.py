@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,7 @@ USE_CTX = (
 )
 CLEANED_UP = "its clean-up has run, so it cannot go on from the failure; start a new run"
 _REMEMBERED = 64
+_LEAVES_NAMED = 5
 
 
 class Runaway(BaseException):
@@ -98,6 +100,8 @@ def describe(error: BaseException, code: str = Code.WORKFLOW_ERROR) -> Failure:
     name = type(error).__name__
     if not isinstance(error, CodedError | Cancelled):
         text = _text(lambda: error)
+        if isinstance(error, BaseExceptionGroup):
+            text += ": " + "; ".join(describe(each).message for each in islice(leaves(error), _LEAVES_NAMED))
         return failure(code, f"{name}: {text}" if text else name, name)
     # A subclass may have skipped its base's __init__, as a dataclass does.
     rejected = isinstance(error, Rejected)
@@ -105,6 +109,15 @@ def describe(error: BaseException, code: str = Code.WORKFLOW_ERROR) -> Failure:
     message = _text(lambda: error.message, lambda: repr(error), lambda: name)
     kind = "Rejected" if rejected else _text(lambda: getattr(error, "type", ""))
     return failure(_text(lambda: error.code) or usual, message, kind)
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions in a group, such as a TaskGroup's, however deep; or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from leaves(each)
+    else:
+        yield error
 
 
 def describe_in_workflow(error: BaseException) -> Failure:

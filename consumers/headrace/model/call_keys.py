@@ -15,6 +15,7 @@ class CallKind(StrEnum):
     SIGNAL = "signal"
     PHASE = "phase"
     NOW = "now"
+    PATCH = "patch"
 
     def named(self, name: str = "") -> str:
         """The series that calls of this kind and name are counted in. No step's name starts with `@`."""

@@ -23,12 +23,24 @@ class Outcome(Entry):
     """Something that reached the workflow. Replay repeats these, in order."""
 
 
+class Notes(Struct, frozen=True, omit_defaults=True):
+    """What few outcomes have."""
+
+    # As in `Typed`, here and in the entries that hold a value.
+    types: str = ""
+    # What to show in place of the step's name.
+    label: str = ""
+    # The step's module and function, if the app has another of its name.
+    origin: str = ""
+
+
 class Done(Outcome, tag="done"):
     call: CallKey
     at: int
     result: Raw = Raw(NULL)
     started: int = 0
     attempt: int = 1
+    notes: Notes | None = None
 
 
 class Failed(Outcome, tag="failed"):
@@ -38,6 +50,7 @@ class Failed(Outcome, tag="failed"):
     started: int = 0
     attempt: int = 1
     child_retries: int | None = None
+    notes: Notes | None = None
 
 
 class Received(Outcome, tag="received"):
@@ -67,6 +80,7 @@ class AttemptFailed(Entry, tag="attempt"):
     started: int
     attempt: int
     next_at: int
+    notes: Notes | None = None
 
 
 class Started(Entry, tag="started"):
@@ -77,7 +91,7 @@ class Started(Entry, tag="started"):
 
 
 class Fact(Entry, tag="fact"):
-    """A time that the workflow read, or a timer's deadline."""
+    """A time that the workflow read, a timer's deadline, or that it took a patch."""
 
     call: CallKey
     value: int
@@ -108,6 +122,7 @@ class Saved(Entry, tag="saved"):
     at: int
     entity: bool
     signals: tuple[Letter, ...] = ()
+    types: str = ""
 
 
 class Ended(Entry, tag="ended"):
@@ -119,6 +134,7 @@ class Ended(Entry, tag="ended"):
     culprit: CallKey | None = None
     # Why an operator cannot retry it.
     no_retry: str | None = None
+    types: str = ""
 
     @property
     def retryable(self) -> bool:
@@ -138,6 +154,7 @@ class StartChild(Effect, tag="child"):
     awaited: bool
     # The locks that it works under, and COMPENSATED if a compensation depends on its end.
     ancestor_locks: tuple[str, ...] = ()
+    types: str = ""
 
     def order(self, parent: Head) -> str:
         """The child's `order`, which tells it from any other run of its id. It is derived, so any owner knows it."""

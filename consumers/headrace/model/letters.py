@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Raw, Struct
 
 from headrace.model.errors import Code
-from headrace.model.payloads import NULL
+from headrace.model.payloads import NULL, types_of
 from headrace.model.runs import Failure
 
 Kind = Literal["signal", "update", "cancel", "child", "lock"]
@@ -27,6 +27,8 @@ class Letter(Struct, frozen=True, omit_defaults=True):
     retries: int | None = None
     # A run's reminder to itself, which is dropped without a dead letter if the run has ended.
     reminder: bool = False
+    # Those of the payload; see `Typed`.
+    types: str = ""
 
     @property
     def dedupe_id(self) -> str:
@@ -60,3 +62,8 @@ class Reply(Struct, frozen=True, omit_defaults=True):
 
     result: Raw = Raw(NULL)
     failure: Failure | None = None
+    types: str = ""
+
+
+def reply_of(result: bytes) -> Reply:
+    return Reply(Raw(result), types=types_of(result))

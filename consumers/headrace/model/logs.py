@@ -1,9 +1,11 @@
-"""Structured logs on stderr: JSON for machines, aligned text for a terminal."""
+"""Headrace's logs. They go through `logging`, and by default to stderr: JSON for machines, text for a terminal."""
 
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -13,20 +15,97 @@ from headrace.model.text import visible, visible_lines
 if TYPE_CHECKING:
     from headrace.model.settings import Settings
 
+# A record's attributes: the event as it was logged, and whether the default format leaves its exception out.
+_EVENT, _PRIVATE = "_event", "_private"
+_TAKEN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
-def configure_logging(settings: "Settings", *extra: Processor) -> None:
+
+def _to_logging(logger: WrappedLogger, method: str, event: EventDict) -> Any:
+    """Make a `logging` call of an event, so that any format shows its fields and any handler can read them."""
+    exc_info, private = event.pop("exc_info", None), event.pop(_PRIVATE, False)
+    fields = {name: value for name, value in event.items() if name != "event"}
+    text = "".join(f" {name}={visible(str(value))}" for name, value in fields.items())
+    extra = {name: value for name, value in fields.items() if name not in _TAKEN} | {_EVENT: event, _PRIVATE: private}
+    return (str(event.get("event")).replace("%", "%%") + "%s", text), {"exc_info": exc_info, "extra": extra}
+
+
+def _through_logging() -> Any:
+    # The logger is fetched late, since an app's `dictConfig` disables those that exist.
+    return structlog.BoundLogger(logging.getLogger("headrace"), [_to_logging], {})
+
+
+class _Log:
+    def __getattr__(self, level: str) -> Any:
+        return getattr(structlog.get_logger() if structlog.is_configured() else _through_logging(), level)
+
+
+# An app that has set up structlog gets the events there.
+log: Any = _Log()
+
+
+def report_failure(event: str, error: BaseException, /, **fields: object) -> None:
+    """Log an error with its exception, for tools such as Sentry. Its text may quote a payload, so is not printed."""
+    _through_logging().error(event, exc_info=error, **{_PRIVATE: True}, **fields)
+
+
+def configure_logging(settings: "Settings") -> None:
     """Route structlog, `logging` and warnings through one handler. Calling it again replaces that handler."""
+    root = logging.getLogger()
+    root.handlers = [*_apps_handlers(), _handler(settings)]
+    root.setLevel(_level(settings))
+    _configure_structlog(settings)
+    _configure_libraries(settings)
+
+
+@contextmanager
+def leaving_logging_to_app(settings: "Settings", *, at_import: bool) -> Iterator[None]:
+    """Let the app's code find logging not yet set up. Afterwards, the default fills in for what it has left so."""
+    root, last_resort = logging.getLogger(), logging.lastResort
+    root.handlers, logging.lastResort = _apps_handlers(), _handler(settings)
+    if at_import:
+        root.setLevel(logging.WARNING)
+        structlog.reset_defaults()
+    try:
+        yield
+    finally:
+        if not root.handlers:
+            root.addHandler(logging.lastResort)
+            if at_import and root.level == logging.WARNING:
+                root.setLevel(_level(settings))
+        elif "log_level" in settings.model_fields_set:
+            logging.getLogger("headrace").setLevel(_level(settings))
+        logging.lastResort = last_resort
+        if not structlog.is_configured():
+            _configure_structlog(settings)
+        _configure_libraries(settings)
+
+
+def _level(settings: "Settings") -> int:
+    return logging.getLevelNamesMapping()[settings.log_level.upper()]
+
+
+def _apps_handlers() -> list[logging.Handler]:
+    return [each for each in logging.getLogger().handlers if not isinstance(each, _StderrHandler)]
+
+
+def _configure_structlog(settings: "Settings") -> None:
+    structlog.configure(
+        processors=[structlog.contextvars.merge_contextvars, _to_logging],
+        wrapper_class=structlog.make_filtering_bound_logger(_level(settings)),
+        logger_factory=lambda *name: logging.getLogger(name[0] if name else "headrace"),
+        cache_logger_on_first_use=False,
+    )
+
+
+def _configure_libraries(settings: "Settings") -> None:
+    logging.captureWarnings(True)
+    # At debug level the driver logs whole commands, payloads included.
+    logging.getLogger("pymongo").setLevel(max(_level(settings), logging.WARNING))
+
+
+def _handler(settings: "Settings") -> logging.Handler:
     terminal = sys.stderr.isatty()
     console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
-    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
-    shared: list[Processor] = [
-        structlog.contextvars.merge_contextvars,
-        *extra,
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S" if console else "iso", utc=not console),
-        # Plain tracebacks: the rich ones print local variables, which hold payloads.
-        structlog.processors.format_exc_info,
-    ]
     rendering: list[Processor] = [structlog.processors.JSONRenderer(default=str)]
     if console:
         plain = structlog.dev.plain_traceback
@@ -34,25 +113,29 @@ def configure_logging(settings: "Settings", *extra: Processor) -> None:
             _escape,
             structlog.dev.ConsoleRenderer(colors=terminal, exception_formatter=plain, sort_keys=False),
         ]
-    structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.stdlib.LoggerFactory(),
-        cache_logger_on_first_use=False,
-    )
     handler = _StderrHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=[structlog.stdlib.add_logger_name, *shared],
+            foreign_pre_chain=[
+                _from_record,
+                structlog.contextvars.merge_contextvars,
+                structlog.processors.add_log_level,
+                structlog.processors.TimeStamper(fmt="%H:%M:%S" if console else "iso", utc=not console),
+                # Plain tracebacks: the rich ones print local variables, which hold payloads.
+                structlog.processors.format_exc_info,
+            ],
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering],
         )
     )
-    root = logging.getLogger()
-    root.handlers = [*(other for other in root.handlers if not isinstance(other, _StderrHandler)), handler]
-    root.setLevel(level)
-    logging.captureWarnings(True)
-    # At debug level the driver logs whole commands, payloads included.
-    logging.getLogger("pymongo").setLevel(max(level, logging.WARNING))
+    return handler
+
+
+def _from_record(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+    given = vars(event["_record"])
+    if given.get(_PRIVATE):
+        event.pop("exc_info", None)
+    extra = {name: value for name, value in given.items() if name not in _TAKEN and not name.startswith("_")}
+    return {**extra, **event, **given.get(_EVENT, {"logger": given["name"]})}
 
 
 class _StderrHandler(logging.StreamHandler[TextIO]):

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 
 from headrace.model import records
 from headrace.model.errors import BadInput, Code
-from headrace.model.payloads import MAX_NAME_BYTES, NULL, check_limits, check_name
+from headrace.model.payloads import MAX_NAME_BYTES, MAX_TYPES_BYTES, NULL, check_limits, check_name
 from headrace.model.records import Record
 
 FORMAT = 1
@@ -18,6 +18,9 @@ MAX_CAUSE_DEPTH = 10
 
 RowEvent = Literal["created", "updated", "deleted"]
 Cause = Annotated[tuple[str, ...], Meta(max_length=100, description="The workflows that led to this, oldest first")]
+Types = Annotated[
+    str, Meta(max_length=MAX_TYPES_BYTES, description="Written by the Python client, for Python readers. Leave it out")
+]
 _NULL = Raw(NULL)
 _NO_IMAGES = (_NULL, _NULL)
 
@@ -36,6 +39,7 @@ class Start(Envelope, tag="start", kw_only=True):
     at: Annotated[datetime, Meta(tz=True, description="Start no earlier than this")] | None = None
     deadline: Annotated[float, Meta(gt=0, description="Seconds until the run is stopped")] | None = None
     cause: Cause = ()
+    types: Types = ""
 
 
 class Named(Envelope, kw_only=True):
@@ -43,6 +47,7 @@ class Named(Envelope, kw_only=True):
     name: str
     payload: Raw = _NULL
     id: str | None = None
+    types: Types = ""
 
 
 class Signal(Named, tag="signal"):
@@ -169,6 +174,12 @@ def decode_row(data: Raw) -> Row:
 
 def decode_value(value: bytes | None) -> bytes:
     """The JSON of a record on a user's own topic."""
+    if value and value[0] == 0 and len(value) >= 5:
+        raise BadInput(
+            Code.INVALID_JSON,
+            f"the record is not JSON: it starts with a schema registry's frame, for the schema "
+            f"{int.from_bytes(value[1:5])}. Give OnTopic a decode= function, such as the registry's deserializer",
+        )
     return bytes(_parse(_any, _checked(value, envelope=0)))
 
 

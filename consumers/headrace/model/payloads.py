@@ -1,7 +1,12 @@
 """Users' values as opaque JSON, and the limits on them."""
 
+import base64
+import dataclasses
 import re
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pydantic_core
@@ -11,6 +16,7 @@ from headrace.model.errors import BadInput, Code
 MAX_BYTES = 900_000
 # Values up to this size are held without counting; larger ones are read only once there is room for them.
 SMALL_BYTES = 4096
+MAX_TYPES_BYTES = 64_000
 MAX_NESTING = 100
 MAX_NAME_BYTES = 256
 NULL = b"null"
@@ -20,16 +26,83 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _decode = msgspec.json.Decoder().decode
 
 
+class Typed(bytes):
+    """JSON, with what `sdk/values` stores beside it so that Python gets the same types back."""
+
+    types: str
+
+
+def with_types(data: bytes | msgspec.Raw, types: str) -> bytes:
+    if not types:
+        return bytes(data)
+    typed = Typed(data)
+    typed.types = types
+    return typed
+
+
+def types_of(data: bytes) -> str:
+    return data.types if type(data) is Typed else ""
+
+
 def _plain(value: object) -> object:
     if isinstance(value, msgspec.Struct):
-        return msgspec.to_builtins(value)
+        return msgspec.to_builtins(value, enc_hook=lambda part: _decode(_to_json(part)))
+    if type(value).__module__.startswith("bson."):
+        from headrace.model.bson_json import plain
+
+        return plain(value)
+    if isinstance(value, ZoneInfo):
+        return value.key
     raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+def _to_json(value: object) -> bytes:
+    try:
+        return pydantic_core.to_json(value, fallback=_plain)
+    except pydantic_core.PydanticSerializationError as error:
+        if "utf-8" not in str(error) or isinstance(value, str):
+            raise
+    return pydantic_core.to_json(_without_binary(value), fallback=_plain)
+
+
+def _without_binary(value: Any) -> Any:
+    """The same for JSON, but with bytes that are not text in base64."""
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return {
+            _without_binary(key) if type(key) is bytes else key: _without_binary(each) for key, each in value.items()
+        }
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(map(_without_binary, value))
+    if (serializer := getattr(type(value), "__pydantic_serializer__", None)) is not None:
+        return _fields_without_binary(value, serializer)
+    if dataclasses.is_dataclass(value):
+        return {each.name: _without_binary(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    return value
+
+
+def _fields_without_binary(model: Any, serializer: pydantic_core.SchemaSerializer) -> Any:
+    """Field by field, so that the others still pass through their own serializers."""
+    if getattr(model, "__pydantic_root_model__", False):
+        return _without_binary(model.root)
+    fields: dict[str, Any] = {}
+    for name in serializer.to_python(model, by_alias=False):
+        try:
+            fields |= _decode(serializer.to_json(model, include={name}, by_alias=True, fallback=_plain))
+        except pydantic_core.PydanticSerializationError:
+            (key,) = serializer.to_python(model, include={name}, by_alias=True)
+            fields[key] = _without_binary(getattr(model, name))
+    return fields
 
 
 def encode(value: object, what: str) -> bytes:
     """JSON for a value, a Pydantic model or a dataclass. `what` names it in the error."""
     try:
-        data = pydantic_core.to_json(value, fallback=_plain)
+        data = _to_json(value)
     except (pydantic_core.PydanticSerializationError, TypeError, ValueError) as error:
         if "depth exceeded" in str(error):
             raise _too_deep(what) from None

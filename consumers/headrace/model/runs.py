@@ -82,6 +82,8 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     run_id: str
     workflow: str
     input: bytes = b"null"
+    # Those of the input; see `Typed`.
+    types: str = ""
     # Unique to the write that made this head, and sorted by arrival.
     order: str
     created: int

@@ -21,6 +21,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     overlap: Overlap
     catch_up: CatchUp
     input: bytes
+    types: str = ""
 
 
 class ScheduleState(Struct, frozen=True, kw_only=True):

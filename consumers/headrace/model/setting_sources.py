@@ -5,10 +5,8 @@ No message here repeats a value: any of them may be a password.
 
 import difflib
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from headrace.model.errors import ConfigError
+from headrace.model.notices import warn_once
 
 CONFIG_VARIABLE = "HEADRACE_CONFIG"
 # Per role, the setting for its step threads, and another environment variable that sets it.
@@ -29,8 +28,7 @@ _SERVICE_LINK = re.compile(r"(tcp|udp)://\S+:\d+")
 _OPTIONS = "kafka.options"
 _PARTITIONS = "partitions"
 _MAX_DEPTH = 10
-
-_log = logging.getLogger("headrace.settings")
+_LOGGER = "headrace.settings"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -91,9 +89,9 @@ class SettingSources:
                 name = name.replace("_", ".")  # A shell allows no dot in a variable's name.
             if not (self._knows(name) or name in self._sections):
                 spellings = ((prefix + known.replace(".", "__")).upper() for known in self._names)
-                _warn_once(f"Ignoring {variable.upper()}, which is not a setting{nearest(variable, spellings)}")
+                warn_once(f"Ignoring {variable.upper()}, which is not a setting{nearest(variable, spellings)}", _LOGGER)
             elif key.endswith("_port") and _SERVICE_LINK.fullmatch(value):
-                _warn_once(f"Ignoring {variable.upper()}, which holds the address of a Kubernetes Service")
+                warn_once(f"Ignoring {variable.upper()}, which holds the address of a Kubernetes Service", _LOGGER)
             elif value or name == "kafka.topic_prefix":
                 self.add({name: self._decode(name, value, variable.upper())}, variable.upper())
 
@@ -161,8 +159,3 @@ def _within(name: str, parent: str) -> bool:
 
 def _label(name: str, origin: str) -> str:
     return f"{name} (in {origin})" if origin else name
-
-
-@lru_cache(maxsize=1000)
-def _warn_once(message: str) -> None:
-    _log.warning(message)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import structlog
-
 from headrace.model.errors import ConfigError
+from headrace.model.logs import log
 from headrace.model.records import TRACEPARENT, Headers
 
 _API = "opentelemetry.trace"
@@ -56,7 +55,7 @@ def export_traces() -> None:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         # Platforms set the variable on every pod, so it must not stop a worker.
-        structlog.get_logger().warning("traces.not_exported", remedy="install headrace[otel]")
+        log.warning("traces.not_exported", remedy="install headrace[otel]")
         return
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         provider = TracerProvider()
@@ -68,7 +67,9 @@ def export_traces() -> None:
 
 
 def flush_traces() -> None:
-    """Send the last spans. OpenTelemetry would do that in an exit handler, and a worker exits without them."""
+    """Send the last spans and errors. Their libraries would do that in exit handlers, and a worker exits without."""
+    if (sentry := sys.modules.get("sentry_sdk")) is not None:
+        sentry.flush(_FLUSH_MS / 1000)
     if _API in sys.modules and (flush := getattr(sys.modules[_API].get_tracer_provider(), "force_flush", None)):
         # The SDK ignores the timeout, and a collector that is down must not hold up a drain.
         flushing = threading.Thread(target=flush, args=(_FLUSH_MS,), daemon=True)

@@ -22,6 +22,8 @@ from headrace.model.topics import DEAD_LETTER
 from headrace.store.listing import Listing
 from headrace.store.redrives import Redrives
 
+# What the Python client sends beside a value may hold a secret that the value's JSON masks. It is the last field.
+_TYPES = re.compile(rb',"types":"eJ[A-Za-z0-9+/=]*"(?=}$)')
 _PREVIEW_BYTES = 2000
 _AT_ONCE = 500
 _BYTES_AT_ONCE = 8_000_000
@@ -233,7 +235,7 @@ def _describe(letter: Record, redriven: int | None) -> DeadLetter:
         run_id=_text(letter, records.RUN_ID),
         workflow=_text(letter, records.WORKFLOW),
         key=_preview(letter.key),
-        value=_preview(letter.value),
+        value=_preview(letter.value and _TYPES.sub(b"", letter.value)),
         size=len(letter.value or b""),
         truncated=_text(letter, records.TRUNCATED_FROM) is not None,
         redriven=as_datetime(redriven),

@@ -38,7 +38,9 @@ class ScheduleOperations:
     async def trigger(self, workspace: str, name: str) -> str:
         """Start a manual run, outside the overlap rule. Returns its id."""
         plan, run_id = (await self._get(workspace, name)).plan, f"{name}-manual-{new_id()}"
-        start = Start(workspace=workspace, workflow=plan.workflow, run_id=run_id, input=Raw(plan.input))
+        start = Start(
+            workspace=workspace, workflow=plan.workflow, run_id=run_id, input=Raw(plan.input), types=plan.types
+        )
         await self._connection.send([self._connection.outgoing(BUTTON, run_id, start)])
         return run_id
 

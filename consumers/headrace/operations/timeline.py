@@ -77,6 +77,8 @@ def timeline(entries: Iterable[journal.Entry]) -> list[Span]:
 
 
 def _note_attempt(span: Span, entry: journal.Done | journal.Failed | journal.AttemptFailed) -> None:
+    if entry.notes and entry.notes.label:
+        span.name = entry.notes.label
     span.attempts = max(entry.attempt, len(span.failures) + 1)
     span.status, span.ended, span.until = "completed", as_datetime(entry.at), None
     if not isinstance(entry, journal.Done):

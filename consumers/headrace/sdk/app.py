@@ -1,18 +1,20 @@
 """The app: the workflows, entities and steps that one fleet serves."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar, overload
 
 from headrace.model.durations import Duration, parse_rate, to_ms
 from headrace.model.errors import ConfigError
 from headrace.model.payloads import check_name
-from headrace.sdk.codec import Signature, check_arity
+from headrace.sdk.codec import Codec
 from headrace.sdk.entities import Entity, EntityShape
+from headrace.sdk.hooks import Hook, hook_of
 from headrace.sdk.locks import Lock
 from headrace.sdk.schedules import Schedule
+from headrace.sdk.signatures import Signature, check_arity
 from headrace.sdk.steps import Retry, StepDefinition
 from headrace.sdk.triggers import Trigger
 
@@ -20,7 +22,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Workflow = TypeVar("_Workflow", bound=Callable[..., Coroutine[Any, Any, Any]])
 _EntityClass = TypeVar("_EntityClass", bound=type[Entity])
 _Option = TypeVar("_Option")
+_Hook = TypeVar("_Hook", bound=Callable[..., Iterator[Any]])
 _DEFINITION = "__headrace__"
+# The steps that cannot be given an attribute, such as bound methods.
+_UNMARKED: dict[object, StepDefinition] = {}
+OnFailure = Callable[..., Coroutine[Any, Any, Any]] | str | None
 
 
 @dataclass(eq=False)
@@ -37,10 +43,16 @@ class WorkflowDefinition:
     triggers: tuple[Trigger, ...] = ()
     schedules: tuple[Schedule, ...] = ()
     is_entity: bool = False
+    on_failure: OnFailure = None
 
     @cached_property
     def signature(self) -> Signature:
         return Signature(self.code, 1, f"workflow {self.name}")
+
+    @property
+    def codecs(self) -> tuple[Codec | None, Codec]:
+        """Those of its input and its result. An entity's input may be its first state, which has no one hint."""
+        return (None, self.shape.result) if self.is_entity else (self.signature.input, self.signature.result)
 
     @cached_property
     def shape(self) -> EntityShape:
@@ -50,7 +62,37 @@ class WorkflowDefinition:
 def definition_of(target: object) -> StepDefinition | WorkflowDefinition | None:
     """What a decorator recorded on a function or class."""
     definition: StepDefinition | WorkflowDefinition | None = getattr(target, _DEFINITION, None)
-    return definition
+    return _UNMARKED.get(_identity(target), definition) if _UNMARKED else definition
+
+
+def _identity(target: object) -> object:
+    """A method is a new object at every access, and other callables may not be hashable."""
+    return target if inspect.isroutine(target) else id(target)
+
+
+def step_of(target: Any) -> StepDefinition:
+    """The step that calls this, with the name, retries and timeout that it was declared with, if it was."""
+    definition = definition_of(target)
+    if type(definition) is StepDefinition and definition.target is target:
+        return definition
+    # Others may be new at every call, or hold a run's values.
+    lasts = inspect.isfunction(target) and "<" not in target.__qualname__
+    return (_made_step if lasts else _made_step.__wrapped__)(target, definition)
+
+
+@lru_cache(maxsize=1024)
+def _made_step(target: Any, definition: StepDefinition | WorkflowDefinition | None) -> StepDefinition:
+    definition = definition or (definition_of(target.func) if isinstance(target, partial) else None)
+    if isinstance(definition, WorkflowDefinition):
+        raise TypeError(f"{definition.name} is a workflow, not a step: call it as ctx.child(workflow, input)")
+    if definition is not None:
+        return definition.calling(target)
+    if not callable(target):
+        if inspect.iscoroutine(target):
+            target.close()
+        name = getattr(target, "__name__", f"a {type(target).__name__}")
+        raise TypeError(f"{name} is not a step: give the function and its arguments, as in ctx.step(function, *args)")
+    return StepDefinition(target, _name(None, target), Retry(), None)
 
 
 def workflow_name(target: object) -> str:
@@ -67,12 +109,54 @@ class App:
     """A set of workflows, entities and steps, declared with its decorators.
 
     `lifespan` is a context manager, plain or async, or a function that makes one. Each process enters it once.
+    `on_failure` is a workflow, or its name, to start with a `FailedRun` whenever a run fails.
     """
 
-    def __init__(self, *, lifespan: Any = None) -> None:
+    def __init__(self, *, lifespan: Any = None, on_failure: OnFailure = None) -> None:
         self.lifespan = lifespan
+        self.on_failure = on_failure
         self._steps: list[StepDefinition] = []
         self._workflows: dict[str, dict[int, WorkflowDefinition]] = {}
+        self._hooks: list[Hook] = []
+        self._included: list[App] = []
+
+    def include(self, other: "App") -> None:
+        """Serve another app's workflows, entities and steps too. It keeps its own lifespan and `on_failure`."""
+        if not isinstance(other, App):
+            raise ConfigError(f"app.include takes a headrace.App, not a {type(other).__name__}")
+        self._included.append(other)
+        try:
+            self._all_workflows()
+        except ConfigError:
+            self._included.pop()
+            raise
+
+    def around_step(self, generator: _Hook, /) -> _Hook:
+        """Run a generator that yields once around every attempt of every step. It may take the step as its argument."""
+        self._hooks.append(hook_of(generator))
+        return generator
+
+    def _with_included(self) -> dict["App", tuple["App", ...]]:
+        """Itself and all that it includes, each with the apps around it, the nearest first."""
+        apps: dict[App, tuple[App, ...]] = {}
+        pending: list[tuple[App, tuple[App, ...]]] = [(self, ())]
+        for app, outer in pending:
+            if app not in apps:
+                apps[app] = outer
+                pending += [(each, (app, *outer)) for each in app._included]
+        return apps
+
+    def _all_workflows(self) -> dict[str, dict[int, WorkflowDefinition]]:
+        merged: dict[str, dict[int, WorkflowDefinition]] = {}
+        for app in self._with_included():
+            for name, versions in app._workflows.items():
+                for version, each in versions.items():
+                    if (first := merged.setdefault(name, {}).setdefault(version, each)) is not each:
+                        raise ConfigError(
+                            f"{name} version {version} is defined in {first.code.__module__} and in "
+                            f"{each.code.__module__}; give one another name= or version="
+                        )
+        return merged
 
     @overload
     def step(self, function: _Function, /) -> _Function: ...
@@ -89,12 +173,18 @@ class App:
         retry: Retry | None = None,
         timeout: Duration | None = None,
     ) -> Any:
-        """Make a `def` or `async def` a step. It stays an ordinary function."""
+        """Give any callable a name, retries and a timeout as a step. It stays what it was."""
 
         def register(function: _Function) -> _Function:
-            definition = StepDefinition(function, _name(name, function), retry or Retry(), timeout)
+            step_name = _name(name, function)
+            if not callable(function):
+                raise ConfigError(f"app.step takes a callable, not a {type(function).__name__}")
+            definition = StepDefinition(function, step_name, retry or Retry(), timeout, self)
             self._steps.append(definition)
-            setattr(function, _DEFINITION, definition)
+            try:
+                setattr(function, _DEFINITION, definition)
+            except (AttributeError, TypeError, ValueError):
+                _UNMARKED[_identity(function)] = definition
             return function
 
         return register if function is None else register(function)
@@ -114,6 +204,7 @@ class App:
         deadline: Duration | None = None,
         trigger: Trigger | Sequence[Trigger] | None = None,
         schedule: Schedule | Sequence[Schedule] | None = None,
+        on_failure: OnFailure = None,
     ) -> Callable[[_Workflow], _Workflow]: ...
     def workflow(
         self,
@@ -128,6 +219,7 @@ class App:
         deadline: Duration | None = None,
         trigger: Trigger | Sequence[Trigger] | None = None,
         schedule: Schedule | Sequence[Schedule] | None = None,
+        on_failure: OnFailure = None,
     ) -> Any:
         """Make an `async def` that takes `ctx`, and at most one input, a workflow."""
 
@@ -138,6 +230,7 @@ class App:
             check_arity(function, ("ctx",), what)
             definition = self._add(function, name, version, slow, rate, deadline)
             definition.lock, definition.triggers, definition.schedules = lock, _several(trigger), _several(schedule)
+            definition.on_failure = on_failure
             return function
 
         return register if function is None else register(function)
@@ -154,6 +247,7 @@ class App:
         rate: str | None = None,
         slow: bool = False,
         deadline: Duration | None = None,
+        on_failure: OnFailure = None,
     ) -> Callable[[_EntityClass], _EntityClass]: ...
     def entity(
         self,
@@ -165,13 +259,15 @@ class App:
         rate: str | None = None,
         slow: bool = False,
         deadline: Duration | None = None,
+        on_failure: OnFailure = None,
     ) -> Any:
         """Serve a subclass of Entity."""
 
         def register(entity_class: _EntityClass) -> _EntityClass:
             if not (inspect.isclass(entity_class) and issubclass(entity_class, Entity)):
                 raise ConfigError("@app.entity takes a subclass of headrace.Entity")
-            self._add(entity_class, name, version, slow, rate, deadline).is_entity = True
+            definition = self._add(entity_class, name, version, slow, rate, deadline)
+            definition.is_entity, definition.on_failure = True, on_failure
             return entity_class
 
         return register if entity_class is None else register(entity_class)
@@ -196,36 +292,19 @@ class App:
         return versions[version]
 
 
-class Catalog:
-    """An app as a worker sees it. Making one resolves every type hint, so that faults show at start-up."""
-
-    def __init__(self, app: App) -> None:
-        self.lifespan = app.lifespan
-        self.steps = tuple(app._steps)
-        self.versions = app._workflows
-        self.newest = {name: versions[max(versions)] for name, versions in self.versions.items()}
-        for step in self.steps:
-            step.prepare()
-        for versions in self.versions.values():
-            for each in versions.values():
-                _ = each.shape if each.is_entity else each.signature
-
-    def known_name(self, workflow: str) -> str:
-        """The name, or "unknown" if the app has no such workflow: messages must not make new labels or keys."""
-        return workflow if workflow in self.newest else "unknown"
-
-    def find(self, name: str, version: int | None) -> WorkflowDefinition | None:
-        """Look up that version of a workflow, or with None its newest."""
-        return self.newest.get(name) if version is None else self.versions.get(name, {}).get(version)
-
-
 def _name(given: str | None, code: Any) -> str:
     if isinstance(code, str):
         raise ConfigError(f"give the name as a keyword: name={code!r}")
-    name = check_name(code.__name__ if given is None else given, "a step's or workflow's name")
+    name = check_name(_own_name(code) if given is None else given, "a step's or workflow's name")
     if name[0] in "@#":
         raise ConfigError(f"the name {name!r} must not start with @ or #")
     return name
+
+
+def _own_name(code: Any) -> str:
+    while isinstance(code, partial) and not hasattr(code, "__name__"):
+        code = code.func
+    return str(getattr(code, "__name__", type(code).__name__))
 
 
 def _several(option: _Option | Sequence[_Option] | None) -> tuple[_Option, ...]:

@@ -3,19 +3,39 @@
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import Any, Literal, NoReturn, Protocol, TypeVar, TypeVarTuple, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 from uuid import UUID
 
 from headrace.model.durations import Duration
 from headrace.model.errors import RunFailed, StepFailed
 from headrace.model.journal import OnConflict
+from headrace.sdk.steps import Retry
 
 Result = TypeVar("Result")
 Input = TypeVar("Input")
-Arguments = TypeVarTuple("Arguments")
+Parameters = ParamSpec("Parameters")
 
 
-class Context(Protocol):
+class StepCalls(Protocol):
+    """The calls that make steps. `ctx.options` gives them other options."""
+
+    @overload
+    def step(
+        self, step: Callable[Parameters, Awaitable[Result]], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Awaitable[Result]: ...
+    @overload
+    def step(
+        self, step: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Awaitable[Result]:
+        """Run any callable as a step and record its result. Raises StepFailed when its attempts are used up."""
+
+    def compensate(
+        self, step: Callable[Parameters, Any], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> None:
+        """Run this step if the workflow, or an entity's handler, fails or is cancelled; the latest first."""
+
+
+class Context(StepCalls, Protocol):
     """What a workflow can do. A call starts when it is made; awaiting it gives its result."""
 
     @property
@@ -27,11 +47,13 @@ class Context(Protocol):
     @property
     def parent_id(self) -> str | None: ...
 
-    @overload
-    def step(self, step: Callable[[*Arguments], Awaitable[Result]], /, *args: *Arguments) -> Awaitable[Result]: ...
-    @overload
-    def step(self, step: Callable[[*Arguments], Result], /, *args: *Arguments) -> Awaitable[Result]:
-        """Run a step and record its result. Raises StepFailed when its attempts are used up."""
+    def options(
+        self, *, label: str | None = None, retry: Retry | None = None, timeout: Duration | None = None
+    ) -> StepCalls:
+        """Give one call its own retries or timeout, or a label that timelines show in place of the step's name."""
+
+    def patched(self, name: str) -> bool:
+        """True for a run that first gets here under code that has this call; false on a journal from before it."""
 
     @overload
     def child(
@@ -93,9 +115,6 @@ class Context(Protocol):
         self, key: str, *, on_conflict: OnConflict = "queue", limit: int = 1, max_hold: Duration | None = None
     ) -> AbstractAsyncContextManager[None]:
         """Guard a section. With "reject", entering raises RunFailed if the key is taken."""
-
-    def compensate(self, step: Callable[[*Arguments], Any], /, *args: *Arguments) -> None:
-        """Run this step if the workflow, or an entity's handler, fails or is cancelled; the latest first."""
 
     def set_phase(self, phase: str) -> None:
         """Show progress on the run and on the locks that it holds."""

@@ -5,14 +5,52 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.model.errors import ConfigError
 from headrace.sdk.app import App
 
+# The default of a `resources` argument, for which None is a value like any other.
+FROM_LIFESPAN: Any = object()
+_SCRIPTS = ("__main__", "__mp_main__")
 
-def load_app(spec: str) -> App:
+
+class Imports(NamedTuple):
+    """How another process can make an app that this one has in memory."""
+
+    path: list[str]
+    modules: list[str]
+    spec: str
+
+    def __str__(self) -> str:
+        return self.spec
+
+
+AppSpec = str | Imports
+
+
+def imports_of(app: App) -> Imports | None:
+    """None if the app or one of its workflows is made in a function, or in the script that was run."""
+    homes = [
+        (name, attribute)
+        for name, module in list(sys.modules.items())
+        for attribute, value in list(getattr(module, "__dict__", {}).items())
+        if value is app and name not in _SCRIPTS
+    ]
+    code = [each.code for versions in app._all_workflows().values() for each in versions.values()]
+    if not homes or any(each.__module__ in _SCRIPTS or "<locals>" in each.__qualname__ for each in code):
+        return None
+    modules = [*(name for name, _ in homes), *(each.__module__ for each in code)]
+    return Imports(list(sys.path), list(dict.fromkeys(modules)), ":".join(homes[0]))
+
+
+def load_app(spec: AppSpec) -> App:
     """Import the app that `spec` names: `module:attribute`, `file.py:attribute`, or either without the attribute."""
+    if isinstance(spec, Imports):
+        sys.path[:] = spec.path
+        for name in spec.modules:
+            importlib.import_module(name)
+        spec = spec.spec
     location, _, attribute = spec.partition(":")
     folder, module_name = Path.cwd(), location
     if location.endswith(".py") or "/" in location:

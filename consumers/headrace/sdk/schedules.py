@@ -12,6 +12,7 @@ from headrace.model.durations import Duration, to_ms
 from headrace.model.errors import ConfigError
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.schedules import CatchUp, Overlap, Plan
+from headrace.sdk.codec import encode
 
 # A run's id is the name and the tick, and must fit the limit on ids.
 MAX_NAME_BYTES = 200
@@ -54,7 +55,8 @@ class _Rules:
             every_ms=every_ms,
             overlap=self.overlap,
             catch_up=self.catch_up,
-            input=payloads.encode(self.input, "a schedule's input"),
+            input=bytes(data := encode(self.input, "a schedule's input")),
+            types=payloads.types_of(data),
         )
 
 

@@ -1,16 +1,22 @@
 """Steps: the functions that do a workflow's real work."""
 
+import asyncio
+import copy
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol
 
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import Code, ConfigError, HeadraceError
-from headrace.sdk.codec import Codec, hints_of
+from headrace.sdk.codec import UNHINTED, Codec
+from headrace.sdk.signatures import function_behind, hints_of, parameters_of
+
+_ANYTHING = Codec(Any, "the argument")
 
 
 @dataclass(frozen=True)
@@ -42,28 +48,79 @@ class Retry:
         return min(seconds * (1 + self.jitter * (2 * chance - 1)), longest)
 
 
+class OwnResources(dict[Any, Any]):
+    """What each app's lifespan has yielded, where included apps have lifespans too. The outermost app is first."""
+
+
 class StepDefinition:
-    def __init__(self, function: Callable[..., Any], name: str, retry: Retry, timeout: Duration | None) -> None:
-        self.function = function
+    """`app` is None for a callable that was given to `ctx.step` with no decorator."""
+
+    def __init__(
+        self, declared: Callable[..., Any], name: str, retry: Retry, timeout: Duration | None, app: object = None
+    ) -> None:
         self.name = name
         self.retry = retry
         self.timeout_seconds = None if timeout is None else to_seconds(timeout)
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.label = ""
+        self.app = app
+        self.declared = declared
+        # The origins of the app's steps of this name, if there are several.
+        self.namesakes: set[str] = set()
+        self._take(declared)
+
+    def _take(self, target: Callable[..., Any]) -> None:
+        self.target = self.function = target
+        self.is_async = inspect.iscoroutinefunction(target)
+        behind = function_behind(target)
+        is_lambda = self.app is None and getattr(behind, "__name__", "") == "<lambda>"
+        if not self.is_async and (is_lambda or inspect.iscoroutinefunction(behind)):
+            self.function, self.is_async = partial(_call_either_kind, target), True
+
+    def calling(self, target: Callable[..., Any]) -> "StepDefinition":
+        """The same step, reached through a decorator, an instance or a partial."""
+        variant = copy.copy(self)
+        variant._take(target)
+        for cached in ("_parameters", "_validators"):
+            vars(variant).pop(cached, None)
+        return variant
+
+    def with_options(self, label: str | None, retry: Retry | None, timeout_seconds: float | None) -> "StepDefinition":
+        self.prepare()
+        variant = copy.copy(self)
+        variant.label, variant.retry = label or "", retry or self.retry
+        variant.timeout_seconds = self.timeout_seconds if timeout_seconds is None else timeout_seconds
+        return variant
+
+    @property
+    def origin(self) -> str:
+        behind = function_behind(self.declared)
+        return f"{getattr(behind, '__module__', '')}.{getattr(behind, '__qualname__', self.name)}"
+
+    def resources_in(self, resources: Any) -> Any:
+        if type(resources) is not OwnResources:
+            return resources
+        return resources[self.app] if self.app in resources else next(iter(resources.values()))
 
     # Hints are read late, because they may name types that are defined further down the module.
     @cached_property
+    def _codecs(self) -> dict[str, Codec]:
+        behind = function_behind(self.declared)
+        hints = hints_of(behind, ("return",) if self.app is not None else ())
+        hints = {"return": behind} if inspect.isclass(behind) else {"return": UNHINTED} | hints
+        return {name: _codec(hint, name, self.name) for name, hint in hints.items()}
+
+    @cached_property
     def result(self) -> Codec:
-        hint = hints_of(self.function).get("return", Any)
-        return Codec(hint, f"the result of step {self.name}", Code.INVALID_RESULT)
+        return self._codecs["return"]
 
     @cached_property
     def _parameters(self) -> list[Codec]:
-        hints = hints_of(self.function)
-        return [
-            Codec(hints.get(each.name, Any), f"the argument {each.name} of step {self.name}")
-            for each in inspect.signature(self.function).parameters.values()
-            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        ]
+        try:
+            parameters = parameters_of(self.target)
+        except (TypeError, ValueError):
+            return []
+        positional = (each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
+        return [self._codecs.get(each.name, _ANYTHING) for each in positional]
 
     @cached_property
     def _validators(self) -> list[Callable[[Any], Any]]:
@@ -78,8 +135,39 @@ class StepDefinition:
         checked += arguments[len(checked) :]
         return checked
 
+    def check_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._codecs.get(name, _ANYTHING).check(value) for name, value in keywords.items()}
+
     def prepare(self) -> None:
-        _ = self.result, self._parameters
+        _ = self.result, self._validators
+
+
+def _codec(hint: Any, parameter: str, step: str) -> Codec:
+    """A lambda or a partial is a new step at every call, and must not cost new validators."""
+    make = _make_codec if _is_hashable(hint) else _make_codec.__wrapped__
+    return make(hint, repr(hint), parameter, step)
+
+
+def _is_hashable(hint: Any) -> bool:
+    with suppress(TypeError):
+        return hash(hint) is not None
+    return False
+
+
+@lru_cache(maxsize=2048)
+def _make_codec(hint: Any, spelling: str, parameter: str, step: str) -> Codec:
+    """`spelling` keeps apart unions that are equal but for their order."""
+    if parameter == "return":
+        return Codec(hint, f"the result of step {step}", Code.INVALID_RESULT).for_storing()
+    return Codec(hint, f"the argument {parameter} of step {step}")
+
+
+async def _call_either_kind(target: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """For a callable that may block, or may only return something to await: there is no telling before the call."""
+    is_wrapped = not inspect.iscoroutinefunction(type(target).__call__)
+    call = partial(target, *arguments, **keywords)
+    value = await asyncio.to_thread(call) if is_wrapped else call()
+    return await value if inspect.isawaitable(value) else value
 
 
 class StepInfo(Protocol):
@@ -90,7 +178,15 @@ class StepInfo(Protocol):
         """The same on every attempt of this call, and different for every other call."""
 
     @property
-    def attempt(self) -> int: ...
+    def name(self) -> str:
+        """The step's name."""
+
+    @property
+    def attempt(self) -> int:
+        """It counts from 1."""
+
+    @property
+    def workflow(self) -> str: ...
 
     @property
     def run_id(self) -> str: ...

@@ -72,12 +72,16 @@ class OnRow:
 
 @dataclass(frozen=True)
 class OnTopic:
-    """A trigger that starts a run for each JSON record of a topic of your own, with its value as the input."""
+    """A trigger that starts a run for each record of a topic of your own, with its value as the input.
+
+    The value is JSON, unless `decode` is given: a function from its bytes to the input.
+    """
 
     topic: str
     run_id: Callable[[TopicRecord], object] | None = None
     workspace: str | Callable[[TopicRecord], object] = DEFAULT_WORKSPACE
     start: Literal["earliest", "latest"] = "latest"
+    decode: Callable[[bytes], object] | None = None
 
     def __post_init__(self) -> None:
         what = f"OnTopic({self.topic!r})"
@@ -89,6 +93,8 @@ class OnTopic:
             raise ConfigError(f"{what}: start must be 'earliest' or 'latest'")
         if self.run_id is not None:
             _check_function(self.run_id, f"{what}: run_id")
+        if self.decode is not None:
+            _check_function(self.decode, f"{what}: decode")
         if callable(self.workspace):
             _check_function(self.workspace, f"{what}: workspace")
         else:
@@ -96,7 +102,7 @@ class OnTopic:
 
     @property
     def has_functions(self) -> bool:
-        return self.run_id is not None or callable(self.workspace)
+        return self.run_id is not None or self.decode is not None or callable(self.workspace)
 
 
 Trigger = OnRow | OnTopic

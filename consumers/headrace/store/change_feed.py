@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from datetime import UTC
 from typing import Any, NamedTuple
 
-import structlog
 from bson import CodecOptions, DatetimeConversion, Timestamp
 from pymongo.asynchronous.change_stream import AsyncChangeStream
 from pymongo.errors import InvalidName, OperationFailure
 
+from headrace.model.bson_json import as_text, plain
 from headrace.model.errors import ConfigError
+from headrace.model.logs import log
 from headrace.model.messages import RowEvent
-from headrace.store.bson_json import as_text, plain
 from headrace.store.connection import OutageRetries, close_client, close_stream, mongo_outage, open_client
 from headrace.store.database import Document
 from headrace.store.obstacles import Access, describe, is_denied
-
-log = structlog.get_logger()
 
 CAUSE = "_cause"
 _EVENTS: dict[str, RowEvent] = {"insert": "created", "update": "updated", "replace": "updated", "delete": "deleted"}

@@ -26,7 +26,7 @@ _JOURNAL_BYTES = 8_000_000
 _PAGES_AT_ONCE = 25
 # What decoding raises for a document that was edited by hand.
 _UNDECODABLE = (msgspec.MsgspecError, KeyError, TypeError, ValueError)
-_WITHOUT_INPUT = tuple(name for name in Head.__struct_encode_fields__ if name not in ("_id", "input"))
+_WITHOUT_INPUT = tuple(name for name in Head.__struct_encode_fields__ if name not in ("_id", "input", "types"))
 _letter = msgspec.json.Decoder(Letter).decode
 
 
@@ -70,6 +70,18 @@ class Listing:
     def workflows(self, workspace: str | None = None) -> Names:
         where: Document = {} if workspace is None else {"workspace": workspace}
         return Names(self._database, "workflow", where, index_for(workspace))
+
+    async def oldest_and_newest(self, workspace: str | None, workflow: str, status: Status, count: int) -> list[str]:
+        """The keys of up to `count` runs, half from each end."""
+        where = Selection(workspace, workflow).indexed() | {"status": status.value}
+        keys: dict[str, None] = {}
+        for direction, limit in ((1, count - count // 2), (-1, count // 2)):
+            sort, index = [("order", direction)], index_for(workspace)
+            found = (
+                await self._database.find(RUNS, where, fields=(), sort=sort, limit=limit, index=index) if limit else []
+            )
+            keys |= dict.fromkeys(head["_id"] for head in found)
+        return list(keys)
 
     def workspaces(self) -> Names:
         return Names(self._database, "workspace", {}, "by_workspace")

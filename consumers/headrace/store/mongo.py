@@ -1,19 +1,18 @@
 """The Database protocol on MongoDB."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC
-from functools import cache
 from typing import Any
 
-import structlog
 from pymongo.errors import OperationFailure
 
 from headrace.model.errors import ConfigError, Unavailable
+from headrace.model.logs import log
+from headrace.model.notices import warn_once
 from headrace.model.payloads import SMALL_BYTES
 from headrace.model.settings import Settings
 from headrace.plumbing.outage import Outage
@@ -37,8 +36,6 @@ from headrace.store.marks import open_marks
 from headrace.store.obstacles import DUPLICATE_KEY, Access, describe, name_error, request_remedy
 from headrace.store.schema import PER_RUN, RUN, SHARD_KEYS, grouped
 
-log = structlog.get_logger()
-
 _LAYOUT_SECONDS = 10
 _SHOWS_ORDER = 32
 
@@ -53,7 +50,7 @@ class MongoDatabase:
         # A process that waits out outages has a log of its own, which `prepare` writes to.
         self._logs_risks = wait_out_outages
         if self._ignored_database and not self._logs_risks:
-            _warn_once(". ".join(database_risk(self._ignored_database, name)))
+            warn_once(". ".join(database_risk(self._ignored_database, name)), "headrace.settings")
         self._with_retries = OutageRetries(
             wait_out_outages=wait_out_outages, outage=outage, client=self._client, access=Access(database=name)
         )
@@ -317,11 +314,6 @@ class MongoDatabase:
             pending = [position for position in pending if documents[position]["_id"] not in stored]
         outcome.duplicates.sort()
         return outcome
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("headrace.settings").warning(message)
 
 
 def _statement(update: Update) -> Document:

@@ -2,11 +2,8 @@
 
 import time
 
-import structlog
-
+from headrace.model.logs import log
 from headrace.plumbing.log_limiter import LogLimiter
-
-log = structlog.get_logger()
 
 _limiter = LogLimiter(300, max_subjects=1000)
 

@@ -1,10 +1,10 @@
 """What a test holds."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar, cast, overload
 
 from msgspec import Raw
 
@@ -20,10 +20,16 @@ from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.runs import scoped
 from headrace.model.settings import Settings
 from headrace.model.topics import DEAD_LETTER
-from headrace.sdk.app import App, definition_of
-from headrace.sdk.steps import StepDefinition
+from headrace.sdk.app import App, WorkflowDefinition, definition_of, step_of
+from headrace.sdk.codec import encode
+from headrace.sdk.loading import FROM_LIFESPAN
+from headrace.testing.async_client import OnKitsLoop
+from headrace.testing.direct_calls import call_alone
 from headrace.testing.virtual_loop import clock_ms
 from headrace.testing.world import World
+
+Result = TypeVar("Result")
+Parameters = ParamSpec("Parameters")
 
 
 @dataclass(frozen=True)
@@ -46,17 +52,26 @@ class _KitClient(Client):
 class Kit:
     """An app on a real worker, with no services. Time passes only while the test waits, and then at once.
 
-    The clock begins at `start`, or else now. Other keywords are settings; the environment is not read.
+    The clock begins at `start`, or else now. `resources` takes the place of the app's lifespan. Other keywords are
+    settings; the environment is not read.
     """
 
-    def __init__(self, app: App, *, start: datetime | None = None, check_replays: bool = True, **settings: Any) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        start: datetime | None = None,
+        check_replays: bool = True,
+        resources: Any = FROM_LIFESPAN,
+        **settings: Any,
+    ) -> None:
         if start is not None and start.tzinfo is None:
             raise ConfigError("`start` needs a time zone, such as tzinfo=UTC")
         start = start or datetime.now(UTC).replace(microsecond=0)
-        self._app = app
-        self._world = World(Settings(**settings), round(start.timestamp() * 1000), check_replays)
+        self._world = World(Settings(**settings), round(start.timestamp() * 1000), check_replays, resources)
         self._connection = Connection(self._world.settings, *self._world.connect())
         self.client: Client = _KitClient(self._world, self._connection)
+        self.async_client = cast(AsyncClient, OnKitsLoop(self._world, AsyncClient(self._connection)))
         try:
             self.deploy(app)
         except BaseException:
@@ -92,14 +107,32 @@ class Kit:
 
     def replace(self, step: Callable[..., Any] | str, replacement: Callable[..., Any]) -> None:
         """Execute `replacement`, a `def`, `async def` or mock, wherever a workflow calls `step` from now on."""
-        definition = definition_of(step)
-        name = definition.name if isinstance(definition, StepDefinition) else step
-        known = [each.name for each in self._app._steps]
-        if not isinstance(name, str) or (definition is None and name not in known):
+        known = [each.name for each in self._world.catalog.steps]
+        if (
+            step not in known
+            if isinstance(step, str)
+            else isinstance(definition_of(step), WorkflowDefinition) or not callable(step)
+        ):
             raise ConfigError(f"{getattr(step, '__name__', step)} is not a step; the app has: {', '.join(known)}")
         if not callable(replacement):
-            raise ConfigError(f"the replacement of {name} must be a function, such as lambda *_: value")
-        self._world.stand_ins.replacements[name] = replacement
+            raise ConfigError(
+                f"the replacement of {getattr(step, '__name__', step)} must be a function, such as lambda *_: value"
+            )
+        self._world.stand_ins.replace(step if isinstance(step, str) else step_of(step), replacement)
+
+    @overload
+    def call(
+        self, step: Callable[Parameters, Awaitable[Result]], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result: ...
+    @overload
+    def call(
+        self, step: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result: ...
+    def call(self, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Make one attempt of a step, with the app's resources and hooks. It raises the step's own exception."""
+        world = self._world
+        definition = world.stand_ins.of(step_of(step), replaced=False)
+        return world.call(call_alone(definition, world.catalog.hooks, world.resources, args, kwargs))
 
     def signal(
         self, run_id: str, name: str, payload: Any = None, *, after: Duration = 0, workspace: str = DEFAULT_WORKSPACE
@@ -109,12 +142,11 @@ class Kit:
             self.client.run(run_id, workspace=workspace).signal(name, payload)
             return
         key = scoped(payloads.check_name(workspace, "workspace"), payloads.check_name(run_id, "run_id"))
-        data = Raw(payloads.encode(payload, f"the payload of signal {name}"))
-        letter = Letter("signal", new_id(), payloads.check_name(name, "the signal's name"), data)
+        data, name = encode(payload, f"the payload of signal {name}"), payloads.check_name(name, "the signal's name")
+        letter = Letter("signal", new_id(), name, Raw(data), types=payloads.types_of(data))
         delivery = Delivery(key, letter, clock_ms(self._world.loop) + to_ms(after))
         self._world.call(self._connection.store.inbox.insert([delivery], self._connection.stamps))
 
     def deploy(self, app: App) -> None:
         """Drain the worker and start one with this code. Open runs go on from their journals."""
         self._world.call(self._world.deploy(app))
-        self._app = app

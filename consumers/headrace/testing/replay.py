@@ -1,7 +1,9 @@
 """Replaying a run after each step, as a worker would after a crash, to see that its code does the same again."""
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from itertools import zip_longest
+from types import CodeType
 from typing import Any
 
 import msgspec
@@ -16,10 +18,16 @@ from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.mailbox import Mailbox
 from headrace.engine.replay.programs import Handled
 from headrace.fleet.runs.containment import contained
+from headrace.model.errors import BadInput
 from headrace.model.journal import Entry, Saved
+from headrace.model.payloads import types_of, with_types
 from headrace.model.runs import Head
-from headrace.sdk.app import Catalog, WorkflowDefinition, definition_of
+from headrace.sdk.app import WorkflowDefinition, definition_of
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.codec import Codec
 from headrace.sdk.steps import StepDefinition, running_step
+from headrace.sdk.values.hints import is_bson
+from headrace.testing.direct_calls import noticing_steps
 
 # Each replay starts from the top, so past this many outcomes they are spaced out to keep long runs quick.
 _EVERY_STEP_UNTIL = 200
@@ -37,17 +45,17 @@ class NonDeterminism(AssertionError):
 class _TracingContext(RunContext):
     """Notes each call with its arguments as they are at that moment."""
 
-    def __init__(self, generation: Generation, is_entity: bool, trace: list[str]) -> None:
-        super().__init__(generation, is_entity)
+    def __init__(self, generation: Generation, definition: WorkflowDefinition, trace: list[str]) -> None:
+        super().__init__(generation, definition)
         self._trace = trace
 
-    def step(self, step: Any, /, *args: Any) -> Call:
-        self._note("step", step, *args)
-        return super().step(step, *args)
+    def _step(self, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        self._note("step", step, *args, **kwargs)
+        return super()._step(step, args, kwargs)
 
-    def compensate(self, step: Any, /, *args: Any) -> None:
-        self._note("compensate", step, *args)
-        super().compensate(step, *args)
+    def _compensate(self, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._note("compensate", step, *args, **kwargs)
+        super()._compensate(step, args, kwargs)
 
     def child(self, workflow: Any, input: Any = None, /, *, detached: bool = False, run_id: str | None = None) -> Call:
         self._note("child", workflow, input, *([] if run_id is None else [run_id]))
@@ -66,10 +74,11 @@ class _TracingContext(RunContext):
         self._note("sleep", ...)
         return super().sleep(duration)
 
-    def _note(self, method: str, *arguments: Any) -> None:
+    def _note(self, method: str, /, *arguments: Any, **keywords: Any) -> None:
         # A call from inside a step is refused, and so is no part of what the workflow did.
         if running_step.get() is None:
-            self._trace.append(f"calls ctx.{method}({', '.join(map(_shown, arguments))})")
+            shown = [*map(_shown, arguments), *(f"{name}={_shown(value)}" for name, value in keywords.items())]
+            self._trace.append(f"calls ctx.{method}({', '.join(shown)})")
 
 
 class _Traced(LiveInterpreter):
@@ -87,7 +96,7 @@ class _Traced(LiveInterpreter):
         super().__init__(definition, generation, mailbox)
 
     def _make_context(self) -> RunContext:
-        return _TracingContext(self.generation, self.is_entity, self.trace)
+        return _TracingContext(self.generation, self._definition, self.trace)
 
     def _conclude(self, main: Task) -> None:
         if not isinstance(main.error, Mismatch):
@@ -98,18 +107,22 @@ class _Traced(LiveInterpreter):
         super()._conclude(main)
 
     def _note_ending(self, main: Task) -> None:
+        definition = self._definition
+        input, result = definition.codecs
         if isinstance(main.error, Continue):
-            self.trace.append(f"continues as new with {main.error.input.decode()}")
+            self.trace.append(f"continues as new with {_stored(main.error.input, input)}")
         elif main.error is not None:
             self.trace.append(f"raises {type(main.error).__name__}")
         elif isinstance(main.value, Handled):
             if (answered := main.value.answered) and answered[0].kind == "update" and answered[1].failure is None:
-                self.trace.append(f"answers {bytes(answered[1].result).decode()}")
-            self.trace.append(f"leaves the state {main.value.state.decode()}")
+                codec = definition.shape.handler("update", answered[0].name).signature.result
+                self.trace.append(f"answers {_stored(with_types(answered[1].result, answered[1].types), codec)}")
+            with suppress(BadInput):
+                self.trace.append(f"leaves the state {_shown(definition.shape.fields(main.value.state))}")
             if main.value.result is not None:
-                self.trace.append(f"finishes with {main.value.result.decode()}")
+                self.trace.append(f"finishes with {_stored(main.value.result, result)}")
         else:
-            self.trace.append(f"returns {main.value.decode()}")
+            self.trace.append(f"returns {_stored(main.value, result)}")
 
 
 class _Replay(Execution):
@@ -137,8 +150,10 @@ class CheckedExecution(Execution):
         features: Container[str],
         *,
         stand_in: Callable[[StepDefinition], StepDefinition],
+        steps: dict[CodeType, str],
         report: Callable[[NonDeterminism], None] | None,
     ) -> None:
+        self._steps = steps
         super().__init__(catalog, max_attempts, head, features)
         self._stand_in = stand_in
         self._report = report
@@ -148,7 +163,8 @@ class CheckedExecution(Execution):
     def handle(self, event: Event, now: int) -> Decision:
         if isinstance(event, Begin):
             self._journal = list(event.journal)
-        decision = super().handle(event, now)
+        with noticing_steps(self._steps):
+            decision = super().handle(event, now)
         for call in decision.steps:
             call.step = self._stand_in(call.step)
         for entry in decision.entries:
@@ -169,7 +185,7 @@ class CheckedExecution(Execution):
         if self._report is None or not isinstance(code, _Traced):
             return
         self._checked = (code, self._summary.outcomes)
-        replay = _Replay(self._catalog, self.max_attempts, self.head, self._features)
+        replay = _Replay(self._catalog, self.max_attempts, self.head, self._features, muted=True)
         now = code.generation.now
         contained(replay, Begin([*self._journal, *self._summary.pending]), now)
         again, parked = list(replay.trace), replay._parked
@@ -186,7 +202,17 @@ class CheckedExecution(Execution):
         self._report(NonDeterminism(f"{head.workflow} (run {head.run_id}) is not deterministic:\n{what}\n{_REMEDY}"))
 
 
+def _stored(data: bytes, codec: Codec | None) -> str:
+    """As it is read back, since a serializer that encrypts never writes the same twice."""
+    with suppress(BadInput):
+        if codec is not None:
+            return _shown(codec.decode(data, types_of(data)))
+    return data.decode()
+
+
 def _shown(value: Any) -> str:
+    if isinstance(value, StepDefinition):
+        return value.name
     if value is ...:
         return "..."
     if (definition := definition_of(value)) is not None:
@@ -199,6 +225,8 @@ def _shown(value: Any) -> str:
 
 def _plain(value: object) -> object:
     """An object with no JSON form is compared by its type alone, because its repr may hold its address."""
+    if is_bson(type(value)):
+        return str(value)
     return dict(value) if isinstance(value, pydantic.BaseModel) else f"<{type(value).__name__}>"
 
 

@@ -4,7 +4,9 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from headrace.sdk.steps import StepDefinition
 from headrace.testing.skipping_loop import SkippingLoop
@@ -12,39 +14,47 @@ from headrace.testing.skipping_loop import SkippingLoop
 
 class StandIns:
     def __init__(self, loop: SkippingLoop) -> None:
-        self.replacements: dict[str, Callable[..., Any]] = {}
         self._loop = loop
-        self._originals: dict[StepDefinition, StepDefinition] = {}
-        self._made: dict[tuple[StepDefinition, bool], StepDefinition] = {}
+        # By a step's name, and its origin unless the replacement is for every step of that name.
+        self._replacements: dict[tuple[str, str | None], Callable[..., Any]] = {}
+        self._originals: WeakKeyDictionary[StepDefinition, StepDefinition] = WeakKeyDictionary()
 
-    def of(self, step: StepDefinition) -> StepDefinition:
+    def replace(self, step: StepDefinition | str, replacement: Callable[..., Any]) -> None:
+        name = step if isinstance(step, str) else step.name
+        origin = step.origin if isinstance(step, StepDefinition) and (step.namesakes or step.app is None) else None
+        if origin is None:
+            self._replacements = {key: each for key, each in self._replacements.items() if key[0] != name}
+        self._replacements[name, origin] = replacement
+
+    def of(self, step: StepDefinition, *, replaced: bool = True) -> StepDefinition:
         """It keeps the step's name, retries, timeout and type hints."""
         step = self._originals.get(step, step)
-        is_async = inspect.iscoroutinefunction(self._function(step))
-        if (step, is_async) not in self._made:
-            step.prepare()
-            stand_in = self._made[step, is_async] = copy.copy(step)
-            stand_in.is_async = is_async
-            stand_in.function = self._awaiting(step) if is_async else self._calling(step)
-            self._originals[stand_in] = step
-        return self._made[step, is_async]
+        function = partial(self._function, step, replaced)
+        step.prepare()
+        stand_in = copy.copy(step)
+        stand_in.is_async = inspect.iscoroutinefunction(function())
+        stand_in.function = self._awaiting(function) if stand_in.is_async else self._calling(function)
+        self._originals[stand_in] = step
+        return stand_in
 
-    def _function(self, step: StepDefinition) -> Callable[..., Any]:
-        return self.replacements.get(step.name, step.function)
+    def _function(self, step: StepDefinition, replaced: bool) -> Callable[..., Any]:
+        replacements = self._replacements if replaced else {}
+        keys = ((step.name, step.origin), (step.name, None)) if replacements else ()
+        return next((replacements[key] for key in keys if key in replacements), step.function)
 
-    def _awaiting(self, step: StepDefinition) -> Callable[..., Any]:
-        async def call(*arguments: Any) -> Any:
+    def _awaiting(self, function: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        async def call(*arguments: Any, **keywords: Any) -> Any:
             with self._loop.users_code():
-                return await self._function(step)(*arguments)
+                return await function()(*arguments, **keywords)
 
         return call
 
-    def _calling(self, step: StepDefinition) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+    def _calling(self, function: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             # On a worker it has a thread with no event loop, and so may call asyncio.run.
             asyncio._set_running_loop(None)
             try:
-                return self._function(step)(*arguments)
+                return function()(*arguments, **keywords)
             finally:
                 asyncio._set_running_loop(self._loop)
 

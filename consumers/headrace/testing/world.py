@@ -14,10 +14,12 @@ from headrace.fleet.runtime.lease import Lease
 from headrace.model.errors import HeadraceError
 from headrace.model.runs import OPEN, Head
 from headrace.model.settings import Settings
-from headrace.sdk.app import App, Catalog
-from headrace.sdk.loading import resources_of
+from headrace.sdk.app import App
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.loading import FROM_LIFESPAN, resources_of
 from headrace.store.schema import RUNS, WORKERS
 from headrace.store.store import Store
+from headrace.testing.direct_calls import code_of
 from headrace.testing.inline_threads import InlineThreads
 from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
 from headrace.testing.memory_database import MemoryDatabase, MemoryServer
@@ -58,7 +60,9 @@ class _NoSuspects:
 class World:
     """Runs the calls of the kit's client. Its loop runs only while one is being made."""
 
-    def __init__(self, settings: Settings, start_ms: int, check_replays: bool) -> None:
+    def __init__(self, settings: Settings, start_ms: int, check_replays: bool, resources: Any) -> None:
+        self._given_resources = self.resources = resources
+        self.catalog: Catalog
         self.settings = settings
         self.loop = SkippingLoop((start_ms - START_MS) / 1000, self._outlook, self._stalled)
         self.server = MemoryServer(self.loop)
@@ -93,7 +97,8 @@ class World:
         await self._stop_worker()
         self._deploys += 1
         database, broker = self.connect()
-        resources = await self._enter(catalog.lifespan)
+        self.catalog, given = catalog, self._given_resources
+        self.resources = await self._enter(catalog.lifespan) if given is FROM_LIFESPAN else given
         executor = Executor(
             self.settings,
             catalog,
@@ -107,6 +112,7 @@ class World:
                 catalog,
                 self.settings.delivery.max_attempts,
                 stand_in=self.stand_ins.of,
+                steps=code_of(catalog.steps),
                 report=self._interrupt if self._check_replays else None,
             ),
             on_error=self._interrupt,
@@ -114,7 +120,7 @@ class World:
         executor.tasks.failure.add_done_callback(lambda failure: self._interrupt(failure.result()))
         self._worker = Worker(executor, "all", _NoSuspects(), LocalSandbox(catalog))
         executor.tasks.spawn(executor.lease.keep(executor.store, self._worker.about))
-        await self._worker.start(resources)
+        await self._worker.start(self.resources)
 
     async def _enter(self, lifespan: Any) -> Any:
         """One task enters and leaves it, as on a worker, because task groups insist on that."""

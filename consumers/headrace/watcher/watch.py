@@ -7,12 +7,12 @@ from collections.abc import Coroutine, Sequence
 from contextlib import aclosing, closing, suppress
 from typing import Any, NamedTuple
 
-import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from headrace.broker.kafka import KafkaBroker
 from headrace.broker.ports import Broker
 from headrace.model.errors import BadInput, Code
+from headrace.model.logs import log
 from headrace.model.records import ERROR_CODE, Outgoing, SendFailure
 from headrace.model.settings import Settings
 from headrace.model.topics import ROWS
@@ -22,8 +22,6 @@ from headrace.store.connection import mongo_outage
 from headrace.store.mongo import MongoDatabase
 from headrace.store.watch_lease import WatchLease
 from headrace.watcher.events import RowEvents
-
-log = structlog.get_logger()
 
 _BATCH_RECORDS = 2000
 _BATCH_BYTES = 4_000_000

@@ -12,6 +12,7 @@ from headrace.engine.replay.recorded import UNTYPED, CancelledChildEnd, ChildCal
 from headrace.engine.replay.summary import JournalSummary
 from headrace.model.journal import Consume, Ended, Interrupted, Saved, WriteDeadLetter
 from headrace.model.letters import RUN_FINISHED, Letter, Reply
+from headrace.model.payloads import types_of
 from headrace.model.runs import CANCELLED, Failure, Status
 from headrace.sdk.app import WorkflowDefinition
 
@@ -65,9 +66,10 @@ class Closing(Struct, eq=False):
         summary, old.pending = JournalSummary(head, old.pending), []
         summary.phase = old.phase
         data, at = Raw(self.data), max(now, old.children_until)
-        summary.add(Saved(old.generation_number + 1, version, head.retries, data, at, self.of_entity, self.signals))
+        number, types = old.generation_number + 1, types_of(self.data)
+        summary.add(Saved(number, version, head.retries, data, at, self.of_entity, self.signals, types))
         if self.result is not None:
-            summary.end(Ended(Status.COMPLETED, now, Raw(self.result)))
+            summary.end(Ended(Status.COMPLETED, now, Raw(self.result), types=types_of(self.result)))
         elif old.stopped is not None:
             self.end(summary, stopped(old.stopped, now), now)
         return summary

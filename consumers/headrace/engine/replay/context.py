@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property, lru_cache
 from random import Random
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from uuid import UUID
 
 from msgspec import Raw
@@ -18,15 +18,15 @@ from headrace.engine.replay.signals import SignalWait
 from headrace.engine.replay.tickets import Section, Tickets
 from headrace.model import payloads
 from headrace.model.call_keys import CallKind
-from headrace.model.durations import Duration, to_datetime, to_ms
+from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
 from headrace.model.errors import BadInput, Code, HeadraceError
 from headrace.model.journal import COMPENSATED, OnConflict, Phase, Send, StartChild
 from headrace.model.letters import Letter
 from headrace.model.runs import MAX_CHILD_DEPTH
-from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
-from headrace.sdk.codec import Codec
+from headrace.sdk.app import WorkflowDefinition, definition_of, step_of, workflow_name
+from headrace.sdk.codec import UNHINTED, Codec, encode
 from headrace.sdk.locks import Lock
-from headrace.sdk.steps import StepDefinition
+from headrace.sdk.steps import Retry, StepDefinition
 
 
 class Continue(BaseException):
@@ -37,12 +37,13 @@ class Continue(BaseException):
 
 
 class RunContext:
-    def __init__(self, generation: Generation, is_entity: bool) -> None:
+    def __init__(self, generation: Generation, definition: WorkflowDefinition) -> None:
         self._generation = generation
-        self._is_entity = is_entity
+        self._definition = definition
+        self._is_entity = definition.is_entity
         self._head = generation.summary.head
         self._tickets = Tickets(generation)
-        self._compensations: list[tuple[StepDefinition, list[Any]]] = []
+        self._compensations: list[tuple[StepDefinition, list[Any], dict[str, Any]]] = []
         self._finished_with: bytes | None = None
 
     @property
@@ -57,9 +58,25 @@ class RunContext:
     def parent_id(self) -> str | None:
         return self._head.parent
 
-    def step(self, step: Any, /, *args: Any) -> Call:
-        definition = _step_definition(step)
-        return StepCall(self._generation, definition, definition.check_arguments(args))
+    def step(self, step: Any, /, *args: Any, **kwargs: Any) -> Call:
+        return self._step(step_of(step), args, kwargs)
+
+    def options(
+        self, *, label: str | None = None, retry: Retry | None = None, timeout: Duration | None = None
+    ) -> "_Options":
+        if not isinstance(retry, Retry | None):
+            raise TypeError("retry takes a headrace.Retry, such as Retry(max_attempts=5)")
+        label = label if label is None else payloads.check_name(label, "the label")
+        return _Options(self, label, retry, None if timeout is None else to_seconds(timeout))
+
+    def patched(self, name: str) -> bool:
+        return self._generation.is_patched(payloads.check_name(name, "the patch's name"))
+
+    def _step(self, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return StepCall(self._generation, step, step.check_arguments(args), kwargs and step.check_keywords(kwargs))
+
+    def _compensate(self, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._compensations.append((step, step.check_arguments(args), step.check_keywords(kwargs)))
 
     def child(self, workflow: Any, input: Any = None, /, *, detached: bool = False, run_id: str | None = None) -> Call:
         generation, head = self._generation, self._head
@@ -68,21 +85,21 @@ class RunContext:
             raise BadInput(Code.LIMIT_EXCEEDED, f"children may be nested {MAX_CHILD_DEPTH} levels deep")
         if run_id is not None and payloads.check_name(run_id, "run_id") in generation.children:
             raise BadInput(Code.INVALID_INPUT, f"this run already waits for a child with the id {run_id}")
-        data = payloads.encode(input, f"the input of workflow {name}")
+        definition = definition_of(workflow)
+        input_codec, codec = definition.codecs if isinstance(definition, WorkflowDefinition) else (None, UNTYPED)
+        codec = UNTYPED if input_codec is None else codec
+        data = encode(input, f"the input of workflow {name}", input_codec)
+        types = payloads.types_of(data)
         key = generation.next_key(CallKind.CHILD.named(name))
         # Children that different generations start under one id must differ in their times, to be told apart.
         at = generation.now if run_id is None else max(generation.now, generation.summary.children_from)
         run_id = run_id or f"{name[:40]}-{generation.unique(key)[:24]}"
         if detached:
-            generation.summary.add_once(key, StartChild(key, at, run_id, name, Raw(data), False))
+            generation.summary.add_once(key, StartChild(key, at, run_id, name, Raw(data), False, types=types))
             return self._sent(run_id)
         sections = self._tickets.around()
         locks = (*head.ancestor_locks, *(each.key for each in sections), *[COMPENSATED] * bool(self._compensations))
-        definition = definition_of(workflow)
-        codec = UNTYPED
-        if isinstance(definition, WorkflowDefinition) and not definition.is_entity:
-            codec = definition.signature.result
-        entry = StartChild(key, at, run_id, name, Raw(data), True, locks)
+        entry = StartChild(key, at, run_id, name, Raw(data), True, locks, types)
         return ChildCall(generation, entry, codec, any(not each.exited for each in sections))
 
     def sleep(self, duration: Duration) -> Call:
@@ -99,12 +116,13 @@ class RunContext:
     def map(self, target: Any, items: Iterable[Any], *, concurrency: int = 10, on_error: str = "fail") -> Call:
         if concurrency < 1 or on_error not in ("fail", "collect"):
             raise ValueError('ctx.map needs a concurrency of at least 1, and on_error "fail" or "collect"')
-        call = self.step if isinstance(definition_of(target), StepDefinition) else self.child
+        is_child = isinstance(target, str) or isinstance(definition_of(target), WorkflowDefinition)
+        call = self.child if is_child else self.step
         return Window(
             self._generation, (call(target, item) for item in list(items)), concurrency, on_error == "collect"
         )
 
-    def wait_for_signal(self, name: str, *, timeout: Duration | None = None, type: Any = Any) -> Call:
+    def wait_for_signal(self, name: str, *, timeout: Duration | None = None, type: Any = UNHINTED) -> Call:
         if self._is_entity:
             raise HeadraceError("An entity takes one message at a time: handle the signal with @headrace.signal")
         payloads.check_name(name, "the signal's name")
@@ -115,10 +133,17 @@ class RunContext:
         generation = self._generation
         payloads.check_name(run_id, "run_id")
         payloads.check_name(name, "the signal's name")
-        data = Raw(payloads.encode(payload, f"the payload of signal {name}"))
+        data = encode(payload, f"the payload of signal {name}")
         not_before = generation.now + to_ms(delay) if delay else None
         key = generation.next_key(CallKind.SIGNAL.named())
-        letter = Letter("signal", generation.unique(key), name, data, reminder=run_id == self.run_id)
+        letter = Letter(
+            "signal",
+            generation.unique(key),
+            name,
+            Raw(data),
+            reminder=run_id == self.run_id,
+            types=payloads.types_of(data),
+        )
         generation.summary.add_once(key, Send(key, run_id, letter, not_before))
         return self._sent(None)
 
@@ -127,9 +152,8 @@ class RunContext:
     ) -> Section:
         return Section(self._tickets, lock_key(key), Lock(key, on_conflict, limit, max_hold), whole_run=False)
 
-    def compensate(self, step: Any, /, *args: Any) -> None:
-        definition = _step_definition(step)
-        self._compensations.append((definition, definition.check_arguments(args)))
+    def compensate(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._compensate(step_of(step), args, kwargs)
 
     def set_phase(self, phase: str) -> None:
         payloads.check_name(phase, "the phase")
@@ -153,12 +177,12 @@ class RunContext:
     def finish(self, result: Any = None) -> None:
         if not self._is_entity:
             raise HeadraceError("ctx.finish is for entities; a workflow ends by returning")
-        self._finished_with = payloads.encode(result, "the run's result")
+        self._finished_with = encode(result, f"the result of {self._definition.name}")
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         if self._is_entity:
             raise HeadraceError("An entity has no history limit, so it never needs ctx.continue_as_new")
-        raise Continue(payloads.encode(input, "the new input"))
+        raise Continue(encode(input, f"the input of workflow {self._definition.name}", self._definition.codecs[0]))
 
     def _sent(self, value: Any) -> Call:
         """A call that has ended already, for an effect that is not waited for."""
@@ -189,16 +213,19 @@ def lock_key(value: object) -> str:
     return payloads.check_name(str(value) if is_id else value, "a lock's key")
 
 
-def _step_definition(step: Any) -> StepDefinition:
-    definition = definition_of(step)
-    if isinstance(definition, StepDefinition):
-        return definition
-    if isinstance(definition, WorkflowDefinition):
-        raise TypeError(f"{definition.name} is a workflow, not a step: call it as ctx.child(workflow, input)")
-    name = getattr(step, "__name__", type(step).__name__)
-    raise TypeError(f"{name} is not a step: decorate it with @app.step and call it as ctx.step(function, *args)")
+class _Options(NamedTuple):
+    context: RunContext
+    label: str | None
+    retry: Retry | None
+    timeout_seconds: float | None
+
+    def step(self, step: Any, /, *args: Any, **kwargs: Any) -> Call:
+        return self.context._step(step_of(step).with_options(*self[1:]), args, kwargs)
+
+    def compensate(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.context._compensate(step_of(step).with_options(*self[1:]), args, kwargs)
 
 
 @lru_cache(maxsize=256)
 def _signal_codec(hint: Any) -> Codec:
-    return Codec(hint, "the signal's payload")
+    return Codec(hint, "the signal's payload").for_storing()

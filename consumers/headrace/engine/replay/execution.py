@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 
 from headrace.engine.failures import CLEANED_UP, Runaway, stopped
 from headrace.engine.replay.closing import Closing
+from headrace.engine.replay.failure_reports import report_failure
 from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.engine.replay.history import read_history
 from headrace.engine.replay.interface import (
@@ -27,6 +28,7 @@ from headrace.engine.replay.interface import (
     Tick,
     Waits,
 )
+from headrace.engine.replay.interpreter import NOTES
 from headrace.engine.replay.letting_go import UNKNOWN_WORKFLOW_AFTER_MS, Handover, Standing, unclaim_of
 from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.mailbox import Mailbox, RefuseUnread
@@ -49,7 +51,8 @@ from headrace.model.journal import (
 )
 from headrace.model.letters import Letter, Unread
 from headrace.model.runs import CANCELLED, Failure, Head, Status, Unclaim, failure
-from headrace.sdk.app import Catalog, WorkflowDefinition
+from headrace.sdk.app import WorkflowDefinition
+from headrace.sdk.catalog import Catalog
 
 _MESSAGES_PER_TICK = 64
 _OVERDUE = Failure(Code.DEADLINE_EXCEEDED.value, "The run did not end before its deadline")
@@ -57,9 +60,15 @@ _ACTS_ON_OTHERS = (StartChild, RetryChild, Send)
 
 
 class Execution:
-    """`features` are those that every live worker has. The owner keeps the set up to date."""
+    """`features` are those that every live worker has. The owner keeps the set up to date.
 
-    def __init__(self, catalog: Catalog, max_attempts: int, head: Head, features: Container[str] = ()) -> None:
+    A `muted` one is only a trial, and what its code logs is dropped.
+    """
+
+    def __init__(
+        self, catalog: Catalog, max_attempts: int, head: Head, features: Container[str] = (), *, muted: bool = False
+    ) -> None:
+        self._muted = muted
         self.head = head
         self.max_attempts = max_attempts
         # The exception that failed the run, for the log.
@@ -327,6 +336,7 @@ class Execution:
             if summary.version is None and head.parked and now - head.parked.since >= UNKNOWN_WORKFLOW_AFTER_MS:
                 why = failure(Code.UNKNOWN_WORKFLOW, f"No worker has a workflow named {head.workflow}")
                 summary.end(Ended(Status.FAILED, now, failure=why))
+                report_failure(self._catalog, summary)
             else:
                 self._park(str(missing))
             return
@@ -334,14 +344,17 @@ class Execution:
             self._close(Closing(stopped(_OVERDUE, now)), now)
             return
         in_flight = summary.in_flight
+        code.generation.replaying = not unstarted and self._has_run(history)
         if history:
             code.replay(history)
+            code.generation.replaying = False
             if code.verdict is None:
                 code.catch_up(now)
             has_steps = code.generation.clean_ups.held or not all(call.done for call in code.generation.startable)
             self.was_waiting = code.verdict is None and not (has_steps or summary.attempts)
         else:
             code.start()
+            code.generation.replaying = False
         if code.verdict is None and head.attempt > self.max_attempts and summary.capped is None:
             if in_flight is None or in_flight not in code.generation.open:
                 self._fail_at_cap(now)
@@ -350,10 +363,18 @@ class Execution:
             code.record(Failed(in_flight, now, why), now, Capped(head.attempt), WriteDeadLetter(why))
         self._follow_verdict(now)
 
+    def _has_run(self, history: Sequence[Entry]) -> bool:
+        """Whether an earlier owner began this generation's code. One may let go between a save and the next."""
+        head = self.head
+        if self._summary.saved is None or head.waiting_for or head.attempt > 1:
+            return True
+        return not all(isinstance(entry, NOTES) for entry in history)
+
     def _open_generation(self, now: int) -> LiveInterpreter:
         definition = choose_definition(self._catalog, self._summary)
         self._deadline = deadline_of(self.head, definition)
         self._code = self._interpret(definition, Generation(self._summary, now, self._abandoned, self._features))
+        self._code.generation.muted = self._muted
         return self._code
 
     def _interpret(self, definition: WorkflowDefinition, generation: Generation) -> LiveInterpreter:
@@ -395,9 +416,13 @@ class Execution:
         self._closing = None
         if closing.ended is not None:
             closing.end(summary, closing.ended, now)
+            if closing.ended.failure is not None:
+                report_failure(self._catalog, summary)
             return
         self._summary = closing.save(summary, self._catalog.newest[self.head.workflow], now)
-        if self._summary.ended is None:
+        if self._summary.ended is not None:
+            report_failure(self._catalog, self._summary)
+        else:
             try:
                 self._open_generation(now)
             except Mismatch as mismatch:

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import sys
 from collections.abc import Container, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 
@@ -13,15 +14,16 @@ from headrace.engine.replay.clean_ups import CleanUps
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, Recorded, StepCall, Work
 from headrace.engine.replay.signals import Signals
 from headrace.engine.replay.summary import JournalSummary
-from headrace.model.call_keys import CallKey
+from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
-from headrace.model.journal import Done, Entry, Fact, Failed
+from headrace.model.journal import Done, Entry, Fact, Failed, Notes
 from headrace.model.runs import MAX_CALLS, failure
 from headrace.sdk.steps import running_step
 
 # Runs of one workflow make the same calls, so they can share their keys.
 _key_of = lru_cache(maxsize=4096)(CallKey.of)
+running_workflow: ContextVar["Generation | None"] = ContextVar("headrace_workflow", default=None)
 
 
 class Mismatch(Exception):
@@ -52,11 +54,18 @@ class Generation(Driver):
         self.shielded = False
         # In a replay: whether the journal says what the code did after this point.
         self.recorded_further = False
+        # The code is doing what it has done before, under an earlier owner; or all of it is only a trial.
+        self.replaying = self.muted = False
         self.calls = 0
         self.wakes: list[tuple[int, int, Recorded]] = []
         self._features = features
         self._strays: Sequence[Work] = ()
         self._occurrences: dict[str, int] = {}
+        self._patches: dict[str, bool] | None = None
+
+    @property
+    def repeats_itself(self) -> bool:
+        return self.replaying or self.muted or self.closed
 
     def next_key(self, series: str, *, acts: bool = True) -> CallKey:
         """Count a call and give it its key. One that `acts` may change something outside the run."""
@@ -110,6 +119,23 @@ class Generation(Driver):
             return False
         return bool(self.fact(key, 1))
 
+    def is_patched(self, name: str) -> bool:
+        """The first answer stands for the generation, so that a run never has some of each code."""
+        patches = self._patches = self._patches or {}
+        if name not in patches:
+            key = self.next_key(CallKind.PATCH.named(name), acts=False)
+            patches[name] = (key in self.summary.facts or not self.replaying) and bool(self.fact(key, 1))
+        return patches[name]
+
+    def check_origin(self, key: CallKey, notes: Notes | None) -> None:
+        """Raise if the journal has this call for another of the app's steps that has the same name."""
+        if notes and notes.origin and isinstance(call := self.open.get(key), StepCall):
+            origin = call.step.origin
+            if notes.origin != origin and notes.origin in call.step.namesakes:
+                raise Mismatch(
+                    f"the replay does not fit: the journal has {notes.origin} as {key}, but the code calls {origin}"
+                )
+
     def return_signals(self, signals: list[Arrived]) -> None:
         self.signals.give_back(signals)
 
@@ -140,9 +166,11 @@ class Generation(Driver):
     def deliver(self, call: Recorded, entry: Done | Failed, new: Sequence[Entry]) -> None:
         """End an open call with its outcome. The `new` entries go first, ahead of any that its end causes."""
         value = error = None
+        if (notes := entry.notes) is not None:
+            self.check_origin(entry.call, notes)
         if type(entry) is Done:
             try:
-                value = call.codec.decode(entry.result)
+                value = call.codec.decode(entry.result, notes.types if notes else "")
             except BadInput as invalid:
                 raise Undecodable(invalid) from None
         elif type(entry) is Failed:

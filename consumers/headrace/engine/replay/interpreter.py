@@ -9,7 +9,7 @@ from headrace.engine.replay import programs
 from headrace.engine.replay.calls import Task
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.context import Continue, RunContext
-from headrace.engine.replay.generation import Generation, Mismatch, Undecodable
+from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.model.call_keys import CallKind
 from headrace.model.errors import Cancelled, HeadraceError
 from headrace.model.journal import (
@@ -27,12 +27,13 @@ from headrace.model.journal import (
     Started,
 )
 from headrace.model.letters import Letter
+from headrace.model.payloads import types_of, with_types
 from headrace.model.runs import Failure, Status
 from headrace.sdk.app import WorkflowDefinition
 
 _DEADLOCKED = "Its branches await one another, so none can go on; await only calls that do not wait for this branch"
 # Entries that say nothing of what the code did.
-_NOTES = (Consume, Adopted, Saved, Started)
+NOTES = (Consume, Adopted, Saved, Started)
 
 
 class Interpreter:
@@ -60,7 +61,7 @@ class Interpreter:
         """Bring the code as far as the journal. Its ending, if it gets there, waits for the next `drive`."""
         generation, summary = self.generation, self.generation.summary
         last = len(history) - 1
-        while last >= 0 and isinstance(history[last], _NOTES):
+        while last >= 0 and isinstance(history[last], NOTES):
             last -= 1
         self._replaying, generation.recorded_further = True, last >= 0
         if not (self.is_entity and summary.generation_number):
@@ -70,11 +71,13 @@ class Interpreter:
                 if isinstance(entry, Outcome) and self.verdict is None:
                     generation.recorded_further = position < last
                     self.apply(entry)
-        except Undecodable as error:
+            for key, attempt in summary.attempts.items():
+                generation.check_origin(key, attempt.notes)
+        except Mismatch as error:
             self._stop_at(error)
         self._replaying = generation.recorded_further = False
-        if self.verdict is None and summary.children:
-            for call in (call for call in summary.children if not generation.made(call)):
+        if self.verdict is None and (summary.children or summary.attempts):
+            for call in (call for call in (*summary.children, *summary.attempts) if not generation.made(call)):
                 self.verdict = Mismatch(
                     f"the replay does not fit: the journal has {call}, which the code no longer calls"
                 )
@@ -84,14 +87,13 @@ class Interpreter:
         """Call the workflow, or an entity's `run` or its handler for this letter."""
         generation, definition, context = self.generation, self._definition, self._context
         saved, head = generation.summary.saved, generation.summary.head
+        input = with_types(head.input, head.types) if saved is None else with_types(saved.data, saved.types)
         if not self.is_entity:
-            self.main = Task(
-                generation, programs.run_workflow(context, definition, saved.data if saved else head.input)
-            )
+            self.main = Task(generation, programs.run_workflow(context, definition, input))
         elif saved is None or letter is None:
-            self.main = Task(generation, programs.start_entity(context, definition, head.input))
+            self.main = Task(generation, programs.start_entity(context, definition, with_types(head.input, head.types)))
         else:
-            self.main = Task(generation, programs.handle_message(context, definition, saved.data, letter))
+            self.main = Task(generation, programs.handle_message(context, definition, input, letter))
         generation.ready.append(self.main)
         self.drive()
 
@@ -138,7 +140,7 @@ class Interpreter:
         return self.main is not None and self.main.done
 
     def _make_context(self) -> RunContext:
-        return RunContext(self.generation, self.is_entity)
+        return RunContext(self.generation, self._definition)
 
     def _apply_news(self, entry: Outcome) -> None:
         """For the outcomes that answer no call."""
@@ -178,7 +180,7 @@ class Interpreter:
         elif isinstance(main.value, programs.Handled):
             closing = Closing(None, *main.value)
         else:
-            closing = Closing(Ended(Status.COMPLETED, generation.now, Raw(main.value)))
+            closing = Closing(Ended(Status.COMPLETED, generation.now, Raw(main.value), types=types_of(main.value)))
         if self._late is not None:
             closing.interrupt(self._late, generation.now)
         self.verdict = closing

@@ -13,6 +13,7 @@ from headrace.engine.replay.mailbox import Mailbox, ReadAside, ReadInbox
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, StepCall, Timer
 from headrace.model.journal import AttemptFailed, Consume, Done, Entry, Failed, Outcome, Received
 from headrace.model.letters import Letter
+from headrace.model.payloads import types_of
 from headrace.sdk.app import WorkflowDefinition
 
 
@@ -44,19 +45,21 @@ class LiveInterpreter(Interpreter):
         if isinstance(outcome, bytes):
             try:
                 self.generation.now = now
-                done = Done(call.key, now, Raw(outcome), started, call.attempt)
+                done = Done(call.key, now, Raw(outcome), started, call.attempt, call.notes(types_of(outcome)))
                 return self.apply(done, (done,))
             except Undecodable as error:
                 outcome = StepError(error.failure, fatal=True)
         retry = call.step.retry
         if outcome.fatal or call.attempt >= retry.max_attempts:
-            return self.record(Failed(call.key, now, outcome.failure, started, call.attempt), now)
+            return self.record(Failed(call.key, now, outcome.failure, started, call.attempt, notes=call.notes()), now)
         seconds = outcome.retry_after_seconds
         if seconds is None:
             chance = zlib.crc32(f"{call.idempotency_key}{call.attempt}".encode()) / 2**32
             seconds = retry.seconds_after(call.attempt, chance)
         next_at = now + round(seconds * 1000)
-        self.generation.summary.add(AttemptFailed(call.key, now, outcome.failure, started, call.attempt, next_at))
+        self.generation.summary.add(
+            AttemptFailed(call.key, now, outcome.failure, started, call.attempt, next_at, call.notes())
+        )
         call.retry(call.attempt + 1, next_at)
 
     # Mail

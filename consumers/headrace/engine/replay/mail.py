@@ -4,7 +4,7 @@ from headrace.engine.replay.recorded import UNTYPED, ChildCall
 from headrace.engine.replay.tickets import Tickets
 from headrace.model.call_keys import CallKey
 from headrace.model.errors import BadInput, Code
-from headrace.model.journal import Done, Failed, Interrupted, LeaveLock, Outcome, Received
+from headrace.model.journal import Done, Failed, Interrupted, LeaveLock, Notes, Outcome, Received
 from headrace.model.letters import Letter, Reply
 from headrace.model.payloads import decode
 from headrace.model.runs import CANCELLED, Failure, failure
@@ -35,10 +35,10 @@ def child_ended(call: CallKey, letter: Letter, now: int, codec: Codec = UNTYPED)
     if letter.failure is not None:
         return Failed(call, now, letter.failure, child_retries=letter.retries)
     try:
-        codec.decode(letter.payload)
+        codec.decode(letter.payload, letter.types)
     except BadInput as error:
         return Failed(call, now, failure(error.code, error.message))
-    return Done(call, now, letter.payload)
+    return Done(call, now, letter.payload, notes=Notes(letter.types) if letter.types else None)
 
 
 def is_eviction(letter: Letter) -> bool:

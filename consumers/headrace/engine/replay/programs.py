@@ -3,16 +3,15 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from msgspec import Raw
-
 from headrace.engine.failures import describe_in_workflow
 from headrace.engine.replay.calls import Call
 from headrace.engine.replay.context import Continue, RunContext, lock_key
-from headrace.engine.replay.generation import Mismatch
+from headrace.engine.replay.generation import Mismatch, running_workflow
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.replay.tickets import Section
 from headrace.model.errors import BadInput, Cancelled, StepFailed
-from headrace.model.letters import Letter, Reply
+from headrace.model.letters import Letter, Reply, reply_of
+from headrace.model.payloads import types_of
 from headrace.sdk.app import WorkflowDefinition
 
 
@@ -25,9 +24,9 @@ class Handled(NamedTuple):
     answered: tuple[Letter, Reply] | None = None
 
 
-async def run_workflow(ctx: RunContext, definition: WorkflowDefinition, input: bytes | Raw) -> bytes:
+async def run_workflow(ctx: RunContext, definition: WorkflowDefinition, input: bytes) -> bytes:
     signature, lock = definition.signature, definition.lock
-    arguments = signature.arguments(input)
+    arguments = signature.arguments(input, types_of(input))
     if lock is None:
         return signature.result.store(await _guarded(ctx, definition.code, (ctx, *arguments)))
     key: object = lock.key if lock.key is not None else f"workflow:{definition.name}"[:256]
@@ -42,11 +41,11 @@ async def start_entity(ctx: RunContext, definition: WorkflowDefinition, input: b
     state = shape.first_state(input)
     entity = shape.load(state)
     if shape.run is not None:
-        await _guarded(ctx, shape.run.method, (entity, ctx, *shape.run.signature.arguments(input)))
+        await _guarded(ctx, shape.run.method, (entity, ctx, *shape.run.signature.arguments(input, types_of(input))))
     return Handled(shape.save(entity, state), ctx._finished_with)
 
 
-async def handle_message(ctx: RunContext, definition: WorkflowDefinition, state: Raw, letter: Letter) -> Handled:
+async def handle_message(ctx: RunContext, definition: WorkflowDefinition, state: bytes, letter: Letter) -> Handled:
     """Call an entity's handler. If it fails, its caller is told, the state is rolled back and the run goes on."""
     shape, summary = definition.shape, ctx._generation.summary
     try:
@@ -55,17 +54,18 @@ async def handle_message(ctx: RunContext, definition: WorkflowDefinition, state:
         raise Mismatch(f"the saved state does not fit: {error.message}") from None
     try:
         method, signature = shape.handler(letter.kind, letter.name)
-        value = await _guarded(ctx, method, (entity, ctx, *signature.arguments(letter.payload)))
-        reply = Reply(Raw(signature.result.store(value))) if letter.kind == "update" else Reply()
+        value = await _guarded(ctx, method, (entity, ctx, *signature.arguments(letter.payload, letter.types)))
+        reply = reply_of(signature.result.store(value)) if letter.kind == "update" else Reply()
         return Handled(shape.save(entity, state), ctx._finished_with, (letter, reply))
     except BaseException as error:
         run_is_cancelled = isinstance(error, Cancelled) and summary.stopped is not None
         if run_is_cancelled or ctx._generation.closed or isinstance(error, MemoryError):
             raise
-        return Handled(bytes(state), None, (letter, Reply(failure=describe_in_workflow(error))))
+        return Handled(state, None, (letter, Reply(failure=describe_in_workflow(error))))
 
 
 async def _guarded(ctx: RunContext, function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> Any:
+    running_workflow.set(ctx._generation)
     try:
         try:
             value = await function(*arguments)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 from headrace.engine.replay.calls import Call
 from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import Cancelled, RunFailed, StepFailed
-from headrace.model.journal import Failed, StartChild
-from headrace.sdk.codec import Codec
+from headrace.model.journal import Failed, Notes, StartChild
+from headrace.sdk.codec import UNHINTED, Codec
 from headrace.sdk.steps import StepDefinition
 
 if TYPE_CHECKING:
     from headrace.engine.replay.generation import Generation
 
-UNTYPED = Codec(Any, "the value")
+UNTYPED = Codec(UNHINTED, "the result of an entity, or of a child that was called by name")
 
 
 class Recorded(Call):
@@ -49,12 +49,15 @@ class Work(Recorded):
 
 
 class StepCall(Work):
-    __slots__ = ("arguments", "attempt", "not_before", "step")
+    __slots__ = ("arguments", "attempt", "keywords", "not_before", "step")
 
-    def __init__(self, generation: "Generation", step: StepDefinition, arguments: list[Any]) -> None:
+    def __init__(
+        self, generation: "Generation", step: StepDefinition, arguments: list[Any], keywords: dict[str, Any]
+    ) -> None:
         Recorded.__init__(self, generation, generation.next_key(step.name), step.result)
         self.step = step
         self.arguments = arguments
+        self.keywords = keywords
         self.attempt = 1
         self.not_before = 0
         if generation.summary.attempts and (earlier := generation.summary.attempts.get(self.key)):
@@ -70,6 +73,12 @@ class StepCall(Work):
     @property
     def is_wanted(self) -> bool:
         return not (self.done or self.generation.closed)
+
+    def notes(self, types: str = "") -> Notes | None:
+        step = self.step
+        if not (types or step.label or step.namesakes):
+            return None
+        return Notes(types, step.label, step.origin if step.namesakes else "")
 
     def start(self) -> None:
         self.generation.startable.append(self)

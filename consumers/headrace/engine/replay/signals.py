@@ -165,7 +165,7 @@ class Signals:
                 del self._buffers[name]
             wait = self.waits[name][0]
             try:
-                value = wait.codec.decode(letter.payload)
+                value = wait.codec.decode(letter.payload, letter.types)
             except BadInput as error:
                 # The fact keeps a replay from making a second dead letter.
                 if (key := CallKey(f"@invalid {letter.id}")) not in generation.summary.facts:

@@ -221,6 +221,7 @@ class JournalSummary:
                 Raw(ended.result),
                 ended.failure,
                 retries=head.retries if retryable else None,
+                types=ended.types,
             )
             self.add(Send(REPORT_TO_PARENT, head.parent, letter))
         self.add(ended)

@@ -4,7 +4,8 @@ from headrace.engine.replay.generation import Mismatch
 from headrace.engine.replay.summary import JournalSummary
 from headrace.model.journal import Adopted
 from headrace.model.runs import Head
-from headrace.sdk.app import Catalog, WorkflowDefinition
+from headrace.sdk.app import WorkflowDefinition
+from headrace.sdk.catalog import Catalog
 
 
 def choose_definition(catalog: Catalog, summary: JournalSummary) -> WorkflowDefinition:

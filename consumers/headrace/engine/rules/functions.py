@@ -16,7 +16,8 @@ from headrace.model.errors import BadInput, Code
 from headrace.model.records import Record
 from headrace.model.runs import Failure, failure
 from headrace.model.topics import kafka_topic
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.codec import encode
 from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
 
 
@@ -29,7 +30,7 @@ class RowFilterCall(Struct, array_like=True, tag=True, gc=False):
 
 
 class IdentifyCall(Struct, array_like=True, tag=True, gc=False):
-    """A call of a topic trigger's functions, which give the run's workspace and id. `value` is the record's JSON."""
+    """A call of a topic trigger's functions, which give the run's workspace and id. `value` is the input's JSON."""
 
     workflow: str
     trigger: int
@@ -39,6 +40,14 @@ class IdentifyCall(Struct, array_like=True, tag=True, gc=False):
     only: Literal["workspace", "run_id"] | None = None
 
 
+class DecodeCall(Struct, array_like=True, tag=True, gc=False):
+    """A call of a topic trigger's `decode`, which gives the input as JSON."""
+
+    workflow: str
+    trigger: int
+    value: bytes
+
+
 class QueryCall(Struct, array_like=True, tag=True, gc=False):
     """A call of a query's handler, which gives its answer as JSON."""
 
@@ -46,9 +55,12 @@ class QueryCall(Struct, array_like=True, tag=True, gc=False):
     name: str
     state: bytes
     argument: bytes
+    state_types: str = ""
+    argument_types: str = ""
 
 
-FunctionCall = RowFilterCall | IdentifyCall | QueryCall
+FunctionCall = RowFilterCall | IdentifyCall | DecodeCall | QueryCall
+_FUNCTIONS: dict[object, str] = {RowFilterCall: "`when`", DecodeCall: "`decode`"}
 
 
 def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
@@ -61,6 +73,10 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
             assert isinstance(trigger, OnRow)
             return _when(trigger, call)
         assert isinstance(trigger, OnTopic)
+        if isinstance(call, DecodeCall):
+            assert trigger.decode is not None
+            codec = catalog.newest[call.workflow].codecs[0]
+            return encode(trigger.decode(call.value), "the result of `decode`", codec)
         return _identify(trigger, call)
     except BaseException as error:
         why = describe(error, Code.QUERY_FAILED)
@@ -82,14 +98,15 @@ def outline(catalog: Catalog) -> set[tuple[str, int, str]]:
 def failed(call: FunctionCall, what_happened: str, type: str = "") -> Failure:
     if isinstance(call, QueryCall):
         return failure(Code.QUERY_FAILED, f"The query {call.name} of {call.workflow} {what_happened}", type)
-    function = "`when`" if isinstance(call, RowFilterCall) else "`run_id` or `workspace`"
+    function = _FUNCTIONS.get(call.__class__, "`run_id` or `workspace`")
     return failure(Code.TRIGGER_FAILED, f"The {function} function of {call.workflow} {what_happened}", type)
 
 
 def _ask(catalog: Catalog, call: QueryCall) -> bytes:
     shape = catalog.newest[call.workflow].shape
     method, signature = shape.handler("query", call.name)
-    return signature.result.store(method(shape.load(call.state), *signature.arguments(call.argument)))
+    entity = shape.load(payloads.with_types(call.state, call.state_types))
+    return signature.result.store(method(entity, *signature.arguments(call.argument, call.argument_types)))
 
 
 def _when(trigger: OnRow, call: RowFilterCall) -> bool:
@@ -104,7 +121,9 @@ def _when(trigger: OnRow, call: RowFilterCall) -> bool:
 def _identify(trigger: OnTopic, call: IdentifyCall) -> tuple[str | None, str | None]:
     record = call.record
     given = TopicRecord(
-        value=payloads.decode(call.value),
+        value=trigger.decode(record.value)
+        if trigger.decode and record.value is not None
+        else payloads.decode(call.value),
         key=None if record.key is None else record.key.decode(errors="backslashreplace"),
         headers={name: value.decode(errors="backslashreplace") for name, value in (record.headers or {}).items()},
         topic=kafka_topic(record.lane, ""),

@@ -11,7 +11,7 @@ from headrace.model import payloads, records
 from headrace.model.errors import BadInput, Code
 from headrace.model.messages import MAX_CAUSE_DEPTH, Row, RowMessage, decode_row
 from headrace.model.records import Headers, Record
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.sdk.triggers import OnRow
 
 Loop = Literal["own_chain", "depth"]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from headrace.model.errors import ConfigError
 from headrace.model.runs import Status, scoped
 from headrace.model.schedules import Plan, ScheduleState
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.sdk.schedules import check_schedule_name
 
 # A tick that is later than this was missed. It is longer than a replica takes to be replaced.

@@ -13,7 +13,7 @@ from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.controls import DEFAULTS, Control, Declaration, workflow_id
 from headrace.model.runs import Stamps
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
 
 LOOK_SECONDS = 5

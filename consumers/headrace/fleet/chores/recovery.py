@@ -2,21 +2,18 @@
 
 import asyncio
 
-import structlog
-
 from headrace.engine.rules.delivery import QUARANTINE_FROM
 from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.model.durations import to_ms
+from headrace.model.logs import log
 from headrace.model.runs import Status, Unclaim
 from headrace.model.settings import DeliverySettings
 from headrace.store.database import Document, WriteRefused
 from headrace.store.store import Store
 from headrace.store.workers import shared_features
-
-log = structlog.get_logger()
 
 # How often every owned head is read. In between, only those that have had mail are.
 _FULL_LOOK_MS = 3000

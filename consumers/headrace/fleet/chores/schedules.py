@@ -7,7 +7,6 @@ it again, which is harmless because a run's id is made from its tick.
 
 from collections.abc import Sequence
 
-import structlog
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -15,19 +14,18 @@ from headrace.broker.ports import Broker
 from headrace.engine.rules import schedules
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.model.errors import Refused
+from headrace.model.logs import log
 from headrace.model.messages import Cancel, Start, encode_message
 from headrace.model.records import Outgoing, SendFailure
 from headrace.model.runs import Stamps, Status, scoped, unscoped
 from headrace.model.schedules import Plan, ScheduleState
 from headrace.model.topics import CONTROL, MAIN
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.listing import STORED
 from headrace.store.schedules import ScheduleStore
 from headrace.store.schema import SCHEDULES
 from headrace.store.store import Store
 from headrace.store.unreadable import report_unreadable
-
-log = structlog.get_logger()
 
 # How soon an operator's new or resumed schedule is noticed.
 _LOOK_MS = 5000
@@ -142,7 +140,11 @@ def _records(state: ScheduleState) -> list[Outgoing]:
     for tick in state.starting:
         run_id = schedules.run_id(state.name, tick)
         start = Start(
-            workspace=state.workspace, workflow=state.plan.workflow, run_id=run_id, input=Raw(state.plan.input)
+            workspace=state.workspace,
+            workflow=state.plan.workflow,
+            run_id=run_id,
+            input=Raw(state.plan.input),
+            types=state.plan.types,
         )
         records.append(Outgoing(MAIN, run_id.encode(), encode_message(start)))
     return records

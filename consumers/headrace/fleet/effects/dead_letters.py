@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 
 import msgspec
-import structlog
 from msgspec import Raw
 
 from headrace.broker.ports import Broker
@@ -12,12 +11,11 @@ from headrace.fleet.runtime.metrics import Metrics
 from headrace.model import records
 from headrace.model.errors import Code
 from headrace.model.letters import Letter
+from headrace.model.logs import log
 from headrace.model.messages import Cancel, Message, Signal, Start, Update, message_id
 from headrace.model.records import Headers, Outgoing, Record, SendFailure
 from headrace.model.runs import Failure, Head, unscoped
 from headrace.model.topics import CONTROL, DEAD_LETTER, MAIN, kafka_topic
-
-log = structlog.get_logger()
 
 # Handlers make up codes of their own, perhaps from their input.
 _MOST_CODE_LABELS = 200
@@ -44,6 +42,7 @@ class DeadLetters:
     def of_run(self, head: Head, why: Failure) -> Outgoing:
         """The run's start. Redriving it retries the run."""
         start = Start(workspace=head.workspace, workflow=head.workflow, run_id=head.run_id, input=Raw(head.input))
+        start.types = head.types
         letter = self._rebuilt(start, MAIN, head.workspace, head.run_id, why)
         letter.headers = (letter.headers or {}) | {records.ATTEMPT: str(head.attempt).encode()}
         return letter
@@ -53,7 +52,14 @@ class DeadLetters:
         message: Message = Cancel(workspace=workspace, run_id=run_id, force=letter.force, id=letter.id)
         if letter.is_message:
             kind = Signal if letter.kind == "signal" else Update
-            message = kind(workspace=workspace, run_id=run_id, name=letter.name, payload=letter.payload, id=letter.id)
+            message = kind(
+                workspace=workspace,
+                run_id=run_id,
+                name=letter.name,
+                payload=letter.payload,
+                id=letter.id,
+                types=letter.types,
+            )
         return self._rebuilt(message, CONTROL, workspace, run_id, why)
 
     async def write(self, letters: Sequence[Outgoing]) -> None:

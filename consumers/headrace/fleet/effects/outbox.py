@@ -142,6 +142,7 @@ class Outbox:
             run_id=start.run_id,
             workflow=start.workflow,
             input=bytes(start.input),
+            types=start.types,
             order=start.order(parent),
             created=start.at,
             status=Status.UNKNOWN,

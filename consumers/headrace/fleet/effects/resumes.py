@@ -6,7 +6,6 @@ from functools import partial
 from itertools import islice
 
 import msgspec
-import structlog
 
 from headrace.broker.ports import Broker
 from headrace.engine.rules.admission import SUSPECT
@@ -18,6 +17,7 @@ from headrace.fleet.runtime.supervision import Supervision
 from headrace.fleet.runtime.tasks import Tasks, wait_for_event
 from headrace.model import records
 from headrace.model.errors import Unavailable
+from headrace.model.logs import log
 from headrace.model.messages import Resume
 from headrace.model.records import Outgoing, Position
 from headrace.model.runs import FINISHED, Status
@@ -26,8 +26,6 @@ from headrace.store.database import Document
 from headrace.store.schema import RUNS
 from headrace.store.store import Store
 from headrace.store.unreadable import report_unreadable
-
-log = structlog.get_logger()
 
 POLL_SECONDS = 0.5
 # Bounds on unread resumes. A workspace whose resumes a lane has passed over gets few, so that they do not churn.

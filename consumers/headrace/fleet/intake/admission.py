@@ -9,8 +9,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-import structlog
-
 from headrace.engine.rules import admission
 from headrace.engine.rules.delivery import cap_failure, is_suspect
 from headrace.fleet.chores.throttle import ThrottleReleaser
@@ -26,17 +24,16 @@ from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model import records
 from headrace.model.errors import Code
+from headrace.model.logs import log
 from headrace.model.messages import order_time
 from headrace.model.records import Outgoing
 from headrace.model.runs import Head, Stamps, Status, failure, scoped
 from headrace.model.topics import ROUTER, label
 from headrace.plumbing.log_limiter import LogLimiter
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store import transitions
 from headrace.store.heads import Stored
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 Stage = Callable[[StartBatch], Awaitable[None]]
 _LOG_AGAIN_SECONDS = 30

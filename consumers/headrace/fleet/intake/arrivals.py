@@ -81,6 +81,8 @@ def new_head(key: str, arrival: Arrival, stamps: Stamps, now: int) -> Head:
         head.not_before = at
     if start.deadline is not None:
         head.deadline = (head.not_before or created) + to_ms(start.deadline)
+    if start.types:
+        head.types = start.types
     if start.cause:
         head.cause = chain_of(start.cause)
     if record.headers and _TRACEPARENT.fullmatch(trace := record.headers.get(records.TRACEPARENT, b"")):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import structlog
-from msgspec import Raw
 from msgspec.structs import replace
 
 from headrace.broker.ports import Source
@@ -18,17 +16,17 @@ from headrace.fleet.runtime.holding import ForwardingSource, position_of
 from headrace.fleet.runtime.supervision import cause_of
 from headrace.fleet.runtime.tasks import Tasks
 from headrace.model.errors import BadInput, Code, Refused
-from headrace.model.letters import Reply
+from headrace.model.letters import Reply, reply_of
+from headrace.model.logs import log
 from headrace.model.messages import Query
+from headrace.model.payloads import types_of, with_types
 from headrace.model.records import Record
 from headrace.model.runs import Failure, failure, scoped
 from headrace.plumbing.batching import Batched
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.inbox import mail_id
 from headrace.store.saved_state import read_saved_state
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 MAX_WAITING = 2000
 MAX_WAITING_BYTES = 16_000_000
@@ -171,11 +169,15 @@ class Queries:
         if not definition.is_entity:
             raise BadInput(Code.UNKNOWN_HANDLER, f"{head.workflow} is a workflow, and only entities have queries")
         definition.shape.handler("query", query.name)
-        state = bytes(saved.data) if saved else definition.shape.first_state(head.input)
-        return QueryCall(head.workflow, query.name, state, bytes(query.payload))
+        state = (
+            with_types(saved.data, saved.types)
+            if saved
+            else definition.shape.first_state(with_types(head.input, head.types))
+        )
+        return QueryCall(head.workflow, query.name, bytes(state), bytes(query.payload), types_of(state), query.types)
 
     async def _reply(self, questions: Sequence[_PendingQuery], outcome: bytes | Failure) -> None:
-        reply = Reply(failure=outcome) if isinstance(outcome, Failure) else Reply(Raw(outcome))
+        reply = Reply(failure=outcome) if isinstance(outcome, Failure) else reply_of(outcome)
         askers = [question.asked for question in questions]
         ids = [mail_id(scoped(query.workspace, query.run_id), f"query:{id}") for query, id in askers]
         try:

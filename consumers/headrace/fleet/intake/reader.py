@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import structlog
-
 from headrace.broker.ports import Source
 from headrace.engine.rules.capacity import Reservation, Verdict
 from headrace.engine.rules.delivery import is_suspect
@@ -21,14 +19,13 @@ from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.runtime.tasks import wait_for_event
 from headrace.model import topics
 from headrace.model.errors import BadInput
-from headrace.model.letters import Delivery, Letter
-from headrace.model.messages import Cancel, Query, Resume, Start, decode_message, delivery_attempt, message_id
+from headrace.model.letters import Delivery, Kind, Letter
+from headrace.model.logs import log
+from headrace.model.messages import Cancel, Query, Resume, Signal, Start, decode_message, delivery_attempt, message_id
 from headrace.model.records import Outgoing, Record
 from headrace.model.runs import Head, Status, failure, scoped
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 # A quarter of a lane's slots, so that MongoDB stores one batch while the worker runs another.
 BATCH = 250
@@ -148,8 +145,8 @@ class Intake:
         if isinstance(message, Cancel):
             letter = Letter("cancel", identity, force=message.force)
         else:
-            kind = message.__struct_config__.tag
-            letter = Letter("signal" if kind == "signal" else "update", identity, message.name, message.payload)
+            kind: Kind = "signal" if isinstance(message, Signal) else "update"
+            letter = Letter(kind, identity, message.name, message.payload, types=message.types)
         return Delivery(scoped(message.workspace, message.run_id), letter)
 
     def _take(self, work: deque[tuple[Record, Work]]) -> "_Batch":

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-import structlog
-
 from headrace.engine.rules.delivery import group_size
 from headrace.fleet.chores.recovery import Recovery
 from headrace.fleet.isolation.quarantine_process import ProcessStuck
@@ -20,11 +18,10 @@ from headrace.fleet.isolation.suspects import Suspect, WaitingList
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.supervision import last_frames
 from headrace.fleet.runtime.tasks import Tasks, wait_for_event
+from headrace.model.logs import log
 from headrace.model.runs import Head
 from headrace.model.settings import Settings
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 PROCESSES = 2
 MAX_PROCESSES = 8

@@ -5,6 +5,7 @@ import asyncio
 from headrace.fleet.runtime.metrics import Counts, Metrics
 from headrace.fleet.runtime.pipes import Child, elapsed_while_waiting
 from headrace.model.settings import Settings
+from headrace.sdk.loading import AppSpec
 
 PULSE_SECONDS = 1.0
 _EXIT_SECONDS = 3
@@ -23,7 +24,9 @@ class SpawnedProcess:
     and whether it is free.
     """
 
-    def __init__(self, settings: Settings, metrics: Metrics, parent: str, app_spec: str, failed_starts: int) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, parent: str, app_spec: AppSpec, failed_starts: int
+    ) -> None:
         self._settings = settings
         self._metrics = metrics
         self._parent = parent

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from headrace.engine.rules.functions import FunctionCall, evaluate
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 
 Kind = Literal["triggers", "queries"]
 

@@ -16,7 +16,7 @@ from headrace.engine.rules.functions import FunctionCall, evaluate, outline
 from headrace.fleet.runtime.loading import load_catalog
 from headrace.fleet.runtime.pipes import BlockingPipe, limit_memory, parent_socket
 from headrace.model.errors import ConfigError
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 
 _SLICE_SECONDS = 0.1
 _CPU_SECONDS = 60

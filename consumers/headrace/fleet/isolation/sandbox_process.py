@@ -8,13 +8,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-import structlog
 
 from headrace.engine.rules.functions import FunctionCall, outline
 from headrace.fleet.runtime.pipes import Child, elapsed_while_waiting
-from headrace.sdk.app import Catalog
-
-log = structlog.get_logger()
+from headrace.model.logs import log
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.loading import AppSpec
 
 _INTERRUPT = signal.SIGUSR2
 _START_SECONDS = 120
@@ -36,7 +35,7 @@ class BatchOutcome(NamedTuple):
 
 
 class SandboxProcess:
-    def __init__(self, catalog: Catalog, memory_mb: int, app_spec: str) -> None:
+    def __init__(self, catalog: Catalog, memory_mb: int, app_spec: AppSpec) -> None:
         self._setup = (app_spec, outline(catalog), memory_mb)
         self._child: Child | None = None
         # The child writes a byte here as it begins each call, so the one that hangs or dies is known.

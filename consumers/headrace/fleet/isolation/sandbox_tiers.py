@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, islice
 
-import structlog
 from prometheus_client import Counter
 
 from headrace.engine.rules.functions import failed, outline
@@ -20,9 +19,9 @@ from headrace.fleet.isolation.sandbox_process import BatchOutcome, SandboxProces
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.supervision import SupervisedTask, Supervision
 from headrace.fleet.runtime.tasks import wait_for_event
-from headrace.sdk.app import Catalog
-
-log = structlog.get_logger()
+from headrace.model.logs import log
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.loading import AppSpec
 
 DEADLINE_SECONDS = 5
 _TIME_LIMITS_SECONDS = (0.25, 1.0, DEADLINE_SECONDS)
@@ -44,7 +43,7 @@ class ProcessSandbox:
         metrics: Metrics,
         supervision: Supervision,
         monotonic: Callable[[], float],
-        app_spec: str,
+        app_spec: AppSpec,
     ) -> None:
         kinds: tuple[Kind, ...] = ("triggers", "queries")
         deaths = metrics.counter("sandbox_deaths", "Times that trigger functions or queries hung or died")

@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import structlog
-
 from headrace.engine.failures import Stall
 from headrace.engine.replay.execution import Execution
 from headrace.engine.rules.delivery import group_size
@@ -26,9 +24,8 @@ from headrace.fleet.runs.containment import is_ours
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.tasks import Tasks
 from headrace.model.errors import Code
+from headrace.model.logs import log
 from headrace.model.runs import failure
-
-log = structlog.get_logger()
 
 _BLOCKED_SECONDS = 1.0
 _SAMPLE_SECONDS = 0.05
@@ -54,11 +51,21 @@ class _Holder:
 
 
 class Watchdog:
-    """Make it on the main thread, which must be the event loop's. `look` runs on another."""
+    """Make it on the main thread, which must be the event loop's. `look` runs on another.
+
+    One that may not take a signal, and so `interrupts` nothing, can be made on any loop's thread.
+    """
 
     def __init__(
-        self, tasks: Tasks, metrics: Metrics, blockers: Blockers, stall_seconds: float, quarantined: bool
+        self,
+        tasks: Tasks,
+        metrics: Metrics,
+        blockers: Blockers,
+        stall_seconds: float,
+        quarantined: bool,
+        interrupts: bool = True,
     ) -> None:
+        self._interrupts = interrupts
         self._tasks = tasks
         self._metrics = metrics
         self._blockers = blockers
@@ -69,7 +76,8 @@ class Watchdog:
         self._reported = False
         self.limit_seconds = stall_seconds
         self.delay_seconds = 0.0
-        signal.signal(_SIGNAL, self._interrupt)
+        if interrupts:
+            signal.signal(_SIGNAL, self._interrupt)
 
     @property
     def stalled(self) -> bool:
@@ -117,7 +125,7 @@ class Watchdog:
             name = code.call.step.name
             if holder.seconds >= _STEP_SECONDS and not self._quarantined:
                 self._blockers.add_step(head.workspace, name)
-            if holder.seconds < 1.5 * self.limit_seconds:
+            if holder.seconds < 1.5 * self.limit_seconds or not self._interrupts:
                 return None
             what = f"Step {name} held the event loop for {holder.seconds:.0f} s, at {place}; declare it with def"
             why = failure(Code.STEP_FAILED, f"{what}, not async def", "Stall")
@@ -127,7 +135,7 @@ class Watchdog:
             else:
                 known = (head.workspace, head.workflow) in self._blockers.workflows
                 limit = _KNOWN_WORKFLOW_SECONDS if known else _WORKFLOW_SECONDS
-            if holder.seconds < limit:
+            if holder.seconds < limit or not self._interrupts:
                 return None
             self._blockers.add_workflow(head.workspace, head.workflow)
             what = f"The workflow ran for {holder.seconds:.0f} s without awaiting a ctx call, at {place}"

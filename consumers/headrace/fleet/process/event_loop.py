@@ -6,14 +6,12 @@ import signal
 from collections.abc import Coroutine
 from typing import Any
 
-import structlog
 import uvloop
 
 from headrace.fleet.runs.containment import raised_at
 from headrace.fleet.runs.thread_calls import ThreadCalls
+from headrace.model.logs import log
 from headrace.sdk.steps import running_step
-
-log = structlog.get_logger()
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:

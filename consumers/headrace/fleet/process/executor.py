@@ -23,6 +23,7 @@ from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane, MakeThreads
 from headrace.fleet.runs.owned import MakeExecution, OwnedRuns
+from headrace.fleet.runs.users_logs import follow_users_logs
 from headrace.fleet.runtime.chore_share import ChoreShare
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
@@ -31,7 +32,7 @@ from headrace.fleet.runtime.supervision import Supervision
 from headrace.fleet.runtime.tasks import Tasks, wait_for_event
 from headrace.model.runs import Stamps
 from headrace.model.settings import Settings
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
 
 _HAND_BACK_SECONDS = 3
@@ -59,6 +60,7 @@ class Executor:
         make_execution: MakeExecution | None = None,
         on_error: Callable[[Exception], None] | None = None,
     ) -> None:
+        follow_users_logs()
         self.settings = settings
         self.catalog = catalog
         self.store = store
@@ -101,6 +103,7 @@ class Executor:
                 lambda: self._resources,
                 bool(parent),
                 stays and not parent,
+                catalog.hooks,
             ),
             store,
             catalog,

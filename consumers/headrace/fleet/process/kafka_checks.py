@@ -7,18 +7,15 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from headrace.broker.kafka import KafkaBroker
 from headrace.fleet.runtime.supervision import Supervision
 from headrace.model.durability import unwritable
 from headrace.model.errors import ConfigError, Unavailable
 from headrace.model.lag import SHARED_REMEDY, strangers
+from headrace.model.logs import log
 from headrace.model.settings import Settings
 from headrace.store.database_id import settle_database_id
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 _REST_SECONDS = 1
 # Under the `consumer` protocol, a member hears nothing of a newcomer that takes none of its partitions.

@@ -6,30 +6,20 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
-from functools import partial
-from typing import NoReturn, cast
+from contextlib import AsyncExitStack
+from typing import NoReturn
 
-import structlog
-
-from headrace.broker.kafka import KafkaBroker
-from headrace.fleet.isolation.quarantine import Quarantine
-from headrace.fleet.isolation.quarantine_process import SpawnedProcess
-from headrace.fleet.isolation.sandbox_tiers import ProcessSandbox
 from headrace.fleet.process.event_loop import run_loop
-from headrace.fleet.process.kafka_checks import KafkaChecks
-from headrace.fleet.process.worker import Worker, WorkerRole
-from headrace.fleet.process.worker_process import WorkerProcess
+from headrace.fleet.process.replica import Replica
+from headrace.fleet.process.worker import WorkerRole
 from headrace.fleet.runtime.loading import load_catalog
 from headrace.model.errors import HeadraceError
+from headrace.model.logs import leaving_logging_to_app, log
 from headrace.model.settings import Settings
 from headrace.model.text import one_line
-from headrace.model.topics import MAIN, ROUTER
 from headrace.model.tracing import flush_traces
 from headrace.plumbing.probes import serve_probes
 from headrace.sdk.loading import resources_of
-
-log = structlog.get_logger()
 
 
 def run_worker(
@@ -62,29 +52,21 @@ def run_worker(
 
 async def _serve(app_spec: str, settings: Settings, role: WorkerRole, on_port: Callable[[int], None] | None) -> None:
     """Returns after a drain, which SIGTERM or SIGINT starts."""
-    catalog = load_catalog(app_spec)
-    process = WorkerProcess(settings, catalog)
-    executor = process.executor
-    metrics, monotonic = executor.metrics, executor.monotonic
-    spawn = partial(SpawnedProcess, settings, metrics, executor.lease.identity, app_spec)
-    quarantine = Quarantine(settings, executor.store, executor.tasks, metrics, monotonic, executor.recovery, spawn)
-    sandbox = ProcessSandbox(catalog, settings.quarantine.memory_mb, metrics, executor.supervision, monotonic, app_spec)
-    worker = Worker(executor, role, quarantine, sandbox)
-    lane = ROUTER if role == "router" else MAIN
-    checks = KafkaChecks(
-        settings, cast(KafkaBroker, executor.broker), executor.store, executor.supervision, monotonic, lane
-    )
-    process.watch(worker.why_unhealthy)
+    with leaving_logging_to_app(settings, at_import=True):
+        catalog = load_catalog(app_spec)
+    replica = Replica(settings, catalog, app_spec, role)
+    process, executor = replica.process, replica.executor
     stop = process.stop_on_signal()
     probes = serve_probes(
         settings.metrics_host,
         settings.metrics_port,
         executor.metrics.registry,
         lambda: process.why_unhealthy() or True,
-        lambda: process.why_not_ready() or checks.why_not_ready(worker.why_not_ready()) or True,
+        lambda: replica.why_not_ready() or True,
     )
     async with AsyncExitStack() as stack:
-        resources = await stack.enter_async_context(resources_of(catalog.lifespan))
+        with leaving_logging_to_app(settings, at_import=False):
+            resources = await stack.enter_async_context(resources_of(catalog.lifespan))
         # Under a supervisor, the port to announce is the shared one.
         port = {"metrics_port": probes.port} if on_port is None else {"pid": os.getpid()}
         log.info("worker.started", worker=executor.lease.identity, role=role, **port, workflows=len(catalog.newest))
@@ -94,17 +76,10 @@ async def _serve(app_spec: str, settings: Settings, role: WorkerRole, on_port: C
         # The threshold is above the objects of a full lane, so runs that come and go do not set it off.
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)
-        process.start_heartbeat(lambda: worker.about() | {"quarantine": quarantine.report()})
-        starting = executor.tasks.spawn(worker.start(resources, checks.start))
+        replica.start(resources)
         await asyncio.wait([stop, executor.tasks.failure], return_when=asyncio.FIRST_COMPLETED)
         if executor.tasks.failure.done():
             raise executor.tasks.failure.result()
-        log.info("worker.draining", runs=len(executor.runs.active))
-        starting.cancel()
-        await asyncio.gather(worker.drain(), quarantine.drain())
-        await process.sign_off()
-        executor.tasks.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(executor.broker.close(), 1)
+        await replica.drain()
     flush_traces()
     log.info("worker.stopped")

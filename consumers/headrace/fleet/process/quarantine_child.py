@@ -3,8 +3,7 @@
 import asyncio
 import os
 import sys
-
-import structlog
+from contextlib import AsyncExitStack
 
 from headrace.fleet.isolation.quarantine_process import PULSE_SECONDS
 from headrace.fleet.process.event_loop import run_loop
@@ -12,13 +11,12 @@ from headrace.fleet.process.executor import Executor
 from headrace.fleet.process.worker_process import WorkerProcess
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runtime.pipes import Pipe, limit_memory, parent_socket
+from headrace.model.logs import leaving_logging_to_app, log
 from headrace.model.runs import Status
 from headrace.model.settings import Settings
 from headrace.model.topics import ROUTER
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.sdk.loading import load_app, resources_of
-
-log = structlog.get_logger()
 
 
 async def run_group(executor: Executor, lane: Lane, epochs: dict[str, int]) -> None:
@@ -26,6 +24,9 @@ async def run_group(executor: Executor, lane: Lane, epochs: dict[str, int]) -> N
     current = [head for head in heads.values() if head.epoch == epochs[head.key] and head.status is not Status.RUNNING]
     await executor.policy.refresh()
     await executor.recovery.refresh_features()
+    if executor.runs.stopping:
+        # Its drain may be over, and a claim after that would look like a death.
+        return
     await executor.claimer.claim(lane, [(head, lane.reserve(head.workspace, head.workflow)) for head in current])
     await executor.emptied()
 
@@ -69,10 +70,14 @@ def give_way(executor: Executor) -> None:
 async def _main() -> None:
     pipe = await Pipe.on(parent_socket())
     app_spec, settings_json, parent = await pipe.read()
-    settings, catalog = Settings.model_validate_json(settings_json), Catalog(load_app(app_spec))
+    settings = Settings.model_validate_json(settings_json)
+    with leaving_logging_to_app(settings, at_import=True):
+        catalog = Catalog(load_app(app_spec))
     process = WorkerProcess(settings, catalog, parent)
     executor = process.executor
-    async with resources_of(catalog.lifespan) as resources:
+    async with AsyncExitStack() as stack:
+        with leaving_logging_to_app(settings, at_import=False):
+            resources = await stack.enter_async_context(resources_of(catalog.lifespan))
         process.start_heartbeat(lambda: {"role": "quarantine"})
         stop = process.stop_on_signal()
         serving = executor.tasks.spawn(_serve(process, pipe, resources))

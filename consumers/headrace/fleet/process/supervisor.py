@@ -5,16 +5,14 @@ import signal
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 
-import structlog
 from prometheus_client import CollectorRegistry, Counter, Metric, disable_created_metrics, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.fleet.runtime.pipes import Child
 from headrace.model.errors import ConfigError
+from headrace.model.logs import log
 from headrace.model.settings import Settings
 from headrace.plumbing.probes import serve_probes
-
-log = structlog.get_logger()
 
 _LOOK_SECONDS = 0.1
 _RESTART_SECONDS = (0.5, 1, 2, 5, 10)

@@ -6,8 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
-import structlog
-
 from headrace.broker.ports import Source
 from headrace.fleet.chores.declarations import LOOK_SECONDS, Declarations
 from headrace.fleet.chores.polling import ChorePoller
@@ -27,11 +25,10 @@ from headrace.fleet.runtime.supervision import SupervisedTask
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.fleet.triggers.topic_lanes import TopicLane, listeners_by_topic
 from headrace.model import topics
+from headrace.model.logs import log
 from headrace.store.chores import Chore
 from headrace.store.database import Document
 from headrace.store.schema import grouped
-
-log = structlog.get_logger()
 
 WorkerRole = Literal["all", "consumer", "router"]
 # Past this commit time, lanes take fewer runs in proportion.
@@ -157,6 +154,14 @@ class Worker:
         await self.executor.drain(max(0.0, deadline - executor.monotonic()))
         await closing
         await self._sandbox.close()
+
+    async def close(self) -> None:
+        for lane in self._lanes:
+            lane.threads.resize(0)
+        await self._sandbox.close()
+
+    def lane(self, name: str) -> Lane:
+        return next(lane for lane in self._lanes if lane.name == name)
 
     async def _return_leases(self) -> None:
         with suppress(TimeoutError):

@@ -10,42 +10,32 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import structlog
 import uvloop
-from structlog.typing import EventDict, WrappedLogger
 
 from headrace.broker.kafka import KafkaBroker
 from headrace.fleet.isolation.watchdog import Watchdog
 from headrace.fleet.process.executor import Executor
-from headrace.fleet.runs.attempts import StepAttempt
 from headrace.fleet.runs.threads import ThreadPool
 from headrace.fleet.runtime.lease import Lease
-from headrace.model.logs import configure_logging
+from headrace.model.logs import log
 from headrace.model.settings import Settings
 from headrace.model.tracing import export_traces, flush_traces
-from headrace.sdk.app import Catalog
-from headrace.sdk.steps import running_step
+from headrace.sdk.catalog import Catalog
 from headrace.store.connection import mongo_outage
 from headrace.store.database import Document
 from headrace.store.mongo import MongoDatabase
 from headrace.store.store import Store
 
-log = structlog.get_logger()
-
 # What handing back, leaving the groups and closing the lifespan may add to `drain_seconds`.
 _EXIT_MARGIN_SECONDS = 12
 
 
-def name_the_step(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
-    """Whatever a step logs says which step it was."""
-    step = running_step.get()
-    return {**step.log_fields(), **event} if isinstance(step, StepAttempt) else event
-
-
 class WorkerProcess:
-    def __init__(self, settings: Settings, catalog: Catalog, parent: str | None = None) -> None:
-        configure_logging(settings, name_the_step)
-        export_traces()
+    def __init__(
+        self, settings: Settings, catalog: Catalog, parent: str | None = None, *, embedded: bool = False
+    ) -> None:
+        if not embedded:
+            export_traces()
         self._outage = mongo_outage()
         executor = self.executor = Executor(
             settings,
@@ -59,11 +49,18 @@ class WorkerProcess:
             log_completions=settings.log_format == "console" or settings.log_level == "debug",
         )
         self.watchdog = Watchdog(
-            executor.tasks, executor.metrics, executor.blockers, settings.delivery.stall_seconds, parent is not None
+            executor.tasks,
+            executor.metrics,
+            executor.blockers,
+            settings.delivery.stall_seconds,
+            parent is not None,
+            not embedded,
         )
         self._check: Callable[[], str | None] = lambda: None
         self._parent = parent
         self._exit_by = float("inf")
+        # Set to end the heartbeat's thread, in a process that goes on.
+        self.closed = False
 
     def watch(self, why_unhealthy: Callable[[], str | None]) -> None:
         """Add a reason for a restart to that of a stalled event loop."""
@@ -100,7 +97,8 @@ class WorkerProcess:
             try:
                 uvloop.run(self._keep_alive(about))
             except Exception as error:
-                self.executor.tasks.loop.call_soon_threadsafe(self.executor.tasks.fail, error)
+                if not self.closed:
+                    self.executor.tasks.loop.call_soon_threadsafe(self.executor.tasks.fail, error)
 
         threading.Thread(target=keep, name="headrace-heartbeat", daemon=True).start()
 
@@ -123,11 +121,18 @@ class WorkerProcess:
             news = about() | {"unhealthy": self.why_unhealthy(), "stuck": self.why_not_ready()}
             return news | process | load | {"clock_skew_ms": store.now() - time.time_ns() // 1_000_000}
 
-        await asyncio.gather(self.executor.lease.keep(store, report), self._watch_loop())
+        beating = asyncio.create_task(self.executor.lease.keep(store, report))
+        try:
+            await self._watch_loop(beating)
+        finally:
+            beating.cancel()
+            await store.database.close()
 
-    async def _watch_loop(self) -> None:
+    async def _watch_loop(self, beating: asyncio.Task[None]) -> None:
         logged = None
-        while True:
+        while not self.closed:
+            if beating.done():
+                beating.result()
             await self.watchdog.look()
             # A quarantine process has no probes, and its parent reports on it.
             if (why := self.why_unhealthy()) is not None and why != logged and self._parent is None:

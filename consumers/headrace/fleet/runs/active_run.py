@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-import structlog
-
 from headrace.engine.failures import Runaway, Stall
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.interface import (
@@ -52,12 +50,11 @@ from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.supervision import cause_of
 from headrace.model.journal import Done, Effect, Ended, Entry, LeaveLock, Page, Phase, Saved
 from headrace.model.letters import Letter, Unread
+from headrace.model.logs import log
 from headrace.model.payloads import SMALL_BYTES
 from headrace.model.runs import FINISHED, Head, Status, Unclaim, scoped
 from headrace.model.topics import ROUTER
 from headrace.store.journal import Draft, draft
-
-log = structlog.get_logger()
 
 # How long a new run may stay for its signal, while mail is streaming in and its lane has room.
 _SIGNAL_WAIT_MS = 2000
@@ -385,7 +382,7 @@ class ActiveRun:
             self._tell(StepGone(attempt.call, bool(attempt.started)), self.env.now())
         else:
             self._outcomes += 1
-            if type(outcome) is bytes and len(outcome) > SMALL_BYTES:
+            if isinstance(outcome, bytes) and len(outcome) > SMALL_BYTES:
                 self._size.add_result(len(outcome))
             self._tell(StepEnded(attempt.call, outcome, attempt.started), self.env.now())
         self.advance()

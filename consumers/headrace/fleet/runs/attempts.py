@@ -1,17 +1,17 @@
 """One attempt of one step, on a thread or as a task. It is also what `current_step()` returns."""
 
 import asyncio
+import copy
 import inspect
 import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any, Protocol
 
-import structlog
-
-from headrace.engine.failures import Stall, describe
+from headrace.engine.failures import Stall, describe, leaves
 from headrace.engine.replay.interface import StepError
 from headrace.engine.replay.recorded import StepCall
 from headrace.fleet.runs.containment import raised_at
@@ -20,11 +20,12 @@ from headrace.fleet.runs.lane import Lane
 from headrace.model import payloads
 from headrace.model.durations import to_seconds
 from headrace.model.errors import BadInput, Code, Fatal, RetryAfter
+from headrace.model.logs import log, report_failure
 from headrace.model.runs import Head, failure
 from headrace.model.tracing import traced
+from headrace.sdk.hooks import hooked
 from headrace.sdk.steps import running_step
-
-log = structlog.get_logger()
+from headrace.sdk.values.shapes import is_plain
 
 _PLAIN = frozenset((type(None), bool, int, float, str, list, dict))
 
@@ -83,12 +84,20 @@ class StepAttempt:
         return self.call.idempotency_key
 
     @property
+    def name(self) -> str:
+        return self.call.step.name
+
+    @property
+    def workflow(self) -> str:
+        return self._run.head.workflow
+
+    @property
     def run_id(self) -> str:
         return self._run.head.run_id
 
     @property
     def resources(self) -> Any:
-        return self._run.env.resources()
+        return self.call.step.resources_in(self._run.env.resources())
 
     @property
     def cause(self) -> list[str]:
@@ -152,6 +161,10 @@ class StepAttempt:
         self._seconds = env.monotonic()
         running_step.set(self)
         function, trace = self.call.step.function, run.head.trace
+        if self.call.keywords:
+            function = partial(function, **self.call.keywords)
+        if env.hooks:
+            function = hooked(function, env.hooks, self, self.call.step.is_async)
         return function if trace is None else traced(function, trace, self.log_fields())
 
     def execute(self) -> None:
@@ -176,7 +189,7 @@ class StepAttempt:
                 await self._outlast(self._thread_calls)
         slots = self._run.lane.slots
         slots.note_return(self)
-        if type(self._outcome) is bytes and len(self._outcome) > payloads.SMALL_BYTES:
+        if isinstance(self._outcome, bytes) and len(self._outcome) > payloads.SMALL_BYTES:
             # A large result must be counted before the next step asks whether it may start.
             running_step.set(None)
             env.tasks.guarded(slots.collect)
@@ -219,17 +232,20 @@ class StepAttempt:
 
     def _encoded_items(self, items: Iterator[object]) -> bytes | StepError:
         """A generator's values, as a list. It may have no end."""
-        data = bytearray()
+        values: list[object] = []
+        size_bytes, what = 0, f"the result of step {self.call.step.name}"
         for item in items:
             try:
-                data += b"," + self.call.codec.encode([item])[1:-1]
-                if len(data) > payloads.MAX_BYTES:
-                    payloads.check_limits(bytes(data), f"the result of step {self.call.step.name}")
+                data = payloads.encode([item], what)
             except BadInput as error:
-                return StepError(failure(error.code, error.message), fatal=True)
-            if self.cancelled:
+                code = Code.INVALID_RESULT if error.code == Code.INVALID_JSON else error.code
+                return StepError(failure(code, error.message), fatal=True)
+            # A generator may go on to change what it has yielded.
+            values.append(payloads.decode(data)[0] if is_plain(item) else copy.copy(item))
+            size_bytes += len(data) - 1
+            if self.cancelled or size_bytes > payloads.MAX_BYTES:
                 break
-        return b"[%b]" % bytes(data[1:])
+        return self._encoded(values)
 
     def _start_timer(self) -> None:
         seconds = self.call.step.timeout_seconds
@@ -240,11 +256,17 @@ class StepAttempt:
         step = self.call.step
         self.cancel()
         self._run.env.metrics.steps.count(step.name, "timeout", step.timeout_seconds or 0.0)
-        log.warning("step.timed_out", **self.log_fields(), seconds=step.timeout_seconds)
         why = failure(
             Code.STEP_TIMEOUT, f"Step {step.name} did not end within {step.timeout_seconds:g} s", "TimeoutError"
         )
+        self._log("step.timed_out", TimeoutError(why.message), StepError(why), seconds=step.timeout_seconds)
         self._run.attempt_timed_out(self, StepError(why))
+
+    def _log(self, event: str, raised: BaseException, outcome: StepError, **fields: object) -> None:
+        if outcome.fatal or self.attempt >= self.call.step.retry.max_attempts:
+            report_failure(event, raised, **self.log_fields(), workflow=self.workflow, **fields)
+        else:
+            log.warning(event, **self.log_fields(), **fields)
 
     def returned(self) -> None:
         run, error, step = self._run, self._error, self.call.step
@@ -265,8 +287,9 @@ class StepAttempt:
         self.cancelled = self.cancelled or step.timeout_seconds is not None
         if wanted:
             run.env.metrics.steps.count(step.name, "ok" if error is None else "error", self._seconds)
-            if error is not None:
-                log.warning("step.failed", **self.log_fields(), error=type(error).__name__, at=raised_at(error))
+            if isinstance(outcome, StepError):
+                error = BadInput(outcome.failure.code, outcome.failure.message) if error is None else error
+                self._log("step.failed", error, outcome, error=type(error).__name__, at=raised_at(error))
         run.attempt_gone(self, outcome if wanted else None)
 
     def _shed_weight(self) -> None:
@@ -283,9 +306,10 @@ def _step_error(error: BaseException) -> StepError:
     name, seconds = type(error).__name__, None
     if type(error) is SystemExit and not isinstance(error.code, str):
         return StepError(failure(Code.STEP_FAILED, f"the step called sys.exit({describe(error).message[12:]})", name))
-    if isinstance(error, RetryAfter):
+    causes = list(leaves(error))
+    if asked := [each for each in causes if isinstance(each, RetryAfter)]:
         # A subclass may have left it out, or made it anything.
         with suppress(Exception):
-            seconds = to_seconds(error.seconds)
+            seconds = to_seconds(asked[0].seconds)
     why = failure(Code.STEP_FAILED, describe(error).message.removeprefix(f"{name}: "), name)
-    return StepError(why, isinstance(error, Fatal), seconds)
+    return StepError(why, any(isinstance(each, Fatal) for each in causes), seconds)

@@ -15,7 +15,7 @@ from headrace.fleet.runtime.metrics import Metrics
 from headrace.model.letters import Letter
 from headrace.model.runs import Head
 from headrace.model.topics import ROUTER
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store import transitions
 from headrace.store.heads import Stored
 from headrace.store.schema import grouped

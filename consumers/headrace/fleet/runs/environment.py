@@ -1,12 +1,13 @@
 """The conditions under which this process executes users' code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from headrace.fleet.runs.blockers import Blockers
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.tasks import Tasks
+from headrace.sdk.hooks import Hook
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +26,4 @@ class Environment:
     quarantined: bool
     # Whether a run may stay in memory through a short wait.
     stays: bool
+    hooks: Sequence[Hook]

@@ -4,8 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
-import structlog
-
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.interface import Close
 from headrace.engine.replay.mailbox import Read, ReadAside
@@ -22,17 +20,16 @@ from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.garbage import Garbage
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.warm import Warm, WarmRuns
-from headrace.model.errors import Code
+from headrace.model.errors import Code, RunFailed
 from headrace.model.journal import Page
 from headrace.model.letters import Unread
+from headrace.model.logs import log, report_failure
 from headrace.model.runs import FINISHED, Head, Parked, Status, Unclaim, failure, scoped
 from headrace.plumbing.batching import Batcher
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.store.database import WriteRefused
 from headrace.store.journal import Draft
 from headrace.store.store import Store
-
-log = structlog.get_logger()
 
 _COMMIT_BYTES = 8_000_000
 
@@ -249,7 +246,16 @@ class OwnedRuns:
         if unclaim.status in FINISHED:
             if unclaim.error is not None:
                 where = raised_at(execution.error) if execution.error is not None else []
-                log.warning("run.ended", **_ids(head), status=unclaim.status.value, code=unclaim.error.code, at=where)
+                fields = {**_ids(head), "status": unclaim.status.value, "code": unclaim.error.code, "at": where}
+                if unclaim.status is Status.FAILED:
+                    error = (
+                        RunFailed(unclaim.error.code, unclaim.error.message)
+                        if execution.error is None
+                        else execution.error
+                    )
+                    report_failure("run.ended", error, **fields)
+                else:
+                    log.warning("run.ended", **fields)
             elif self._log_completions:
                 log.info("run.ended", **_ids(head), status=unclaim.status.value)
         elif unclaim.parked is not None:

@@ -5,8 +5,8 @@ import traceback
 from pathlib import Path
 
 from headrace.model.errors import ConfigError
-from headrace.sdk.app import Catalog
-from headrace.sdk.loading import load_app
+from headrace.sdk.catalog import Catalog
+from headrace.sdk.loading import AppSpec, load_app
 
 _NOT_THE_APPS = (
     "<",
@@ -16,7 +16,7 @@ _NOT_THE_APPS = (
 )
 
 
-def load_catalog(app_spec: str) -> Catalog:
+def load_catalog(app_spec: AppSpec) -> Catalog:
     """Import the app. Any failure is a ConfigError that names the last line of the app's own code that it passed."""
     try:
         return Catalog(load_app(app_spec))

@@ -6,13 +6,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import structlog
-
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.tasks import Tasks
 from headrace.model.errors import HeadraceError
-
-log = structlog.get_logger()
+from headrace.model.logs import log
 
 Kind = Literal["lane", "chore"]
 _PAUSES_SECONDS = (0.1, 0.5, 1, 2, 5, 10)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Container, Sequence
 from math import inf
 
 import msgspec
-import structlog
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
@@ -24,15 +23,14 @@ from headrace.model import records, topics
 from headrace.model.durations import DAY_MS, parse_rate
 from headrace.model.errors import BadInput, Code
 from headrace.model.features import Feature
+from headrace.model.logs import log
 from headrace.model.messages import MAX_CAUSE_DEPTH, Row, RowMessage, Start, decode_rows, encode_message, message_id
 from headrace.model.records import Headers, Outgoing, Record
 from headrace.model.runs import Failure, failure
 from headrace.model.settings import Settings
 from headrace.plumbing.log_limiter import LogLimiter
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.sdk.steps import chain_of
-
-log = structlog.get_logger()
 
 FLOOD = "worksheet_flood"
 SLOW = "slow_trigger"

@@ -17,11 +17,11 @@ from headrace.fleet.triggers.topic_source import ResolvingSource, TopicListener
 from headrace.model import records
 from headrace.model.errors import Unavailable
 from headrace.model.messages import Start, message_id
-from headrace.model.payloads import MAX_NAME_BYTES
+from headrace.model.payloads import MAX_NAME_BYTES, types_of
 from headrace.model.records import Record
 from headrace.model.runs import Failure, scoped
 from headrace.model.topics import user_lane
-from headrace.sdk.app import Catalog
+from headrace.sdk.catalog import Catalog
 from headrace.sdk.triggers import OnTopic
 from headrace.store.listeners import Beginning, settle_beginnings
 from headrace.store.schema import grouped
@@ -110,7 +110,7 @@ class TopicLane:
                     run_id = name or triggered_run_id(workflow, workspace, self._topic, message_id(record))
                     if order := self._order.headers(record, workspace, now):
                         record = replace(record, headers=(record.headers or {}) | order)
-                    start = Start(workspace=workspace, workflow=workflow, input=Raw(value))
+                    start = Start(workspace=workspace, workflow=workflow, input=Raw(value), types=types_of(value))
                     arrival = Arrival(record, start, run_id, 1)
                     work.append((stand_in, arrival))
                     if name is not None:
@@ -147,7 +147,7 @@ class TopicLane:
 
 def listeners_by_topic(catalog: Catalog) -> list[list[TopicListener]]:
     by_topic = grouped(
-        (trigger.topic, TopicListener(workflow, position, trigger))
+        (trigger.topic, TopicListener(workflow, position, trigger, definition.signature.takes_none))
         for workflow, definition in catalog.newest.items()
         for position, trigger in enumerate(definition.triggers)
         if isinstance(trigger, OnTopic)

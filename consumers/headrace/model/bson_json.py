@@ -1,4 +1,4 @@
-"""A watched document's BSON values as plain JSON. `docs/watcher.md` has the table."""
+"""BSON values as plain JSON. `docs/watcher.md` has the table."""
 
 import base64
 import math

@@ -1,0 +1,60 @@
+"""The kit's client for async tests, whose event loop is not the kit's."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Coroutine
+from functools import wraps
+from typing import Any, Self
+
+from headrace.client.async_run import AsyncRun
+from headrace.client.locks import AsyncLocks
+from headrace.client.rows import AsyncRows
+from headrace.testing.world import World
+
+
+class OnKitsLoop:
+    """Stands for an `AsyncClient`, or for what one gives. Calls take turns, and the test's loop goes on meanwhile."""
+
+    def __init__(self, world: World, target: object, turn: "threading.Lock | None" = None) -> None:
+        self._world = world
+        self._target = target
+        self._turn = turn or threading.Lock()
+
+    def __repr__(self) -> str:
+        return repr(self._target)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def close(self) -> None:
+        """It lives as long as its kit, so that code under test may close it."""
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        if not inspect.ismethod(member):
+            return self._wrapped(member)
+
+        @wraps(member)
+        async def finish(*arguments: Any, **keywords: Any) -> Any:
+            coroutine = member(*arguments, **keywords)
+            # A step that uses the client is on the kit's loop already.
+            in_step = asyncio.get_running_loop() is self._world.loop
+            return self._wrapped(await (coroutine if in_step else asyncio.to_thread(self._call, coroutine)))
+
+        if inspect.iscoroutinefunction(member):
+            return finish
+        return lambda *arguments, **keywords: self._wrapped(member(*arguments, **keywords))
+
+    def _call(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        with self._turn:
+            return self._world.call(coroutine)
+
+    def _wrapped(self, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], AsyncRun):
+            return list(map(self._wrapped, value))
+        is_ours = isinstance(value, AsyncRun | AsyncLocks | AsyncRows)
+        return OnKitsLoop(self._world, value, self._turn) if is_ours else value
