@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --durations 15
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint test test-slow test-sharded test-containers test-versions bench chaos soak states lock
+.PHONY: help install demo lint test test-slow test-sharded test-containers test-versions bench chaos soak states api lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -54,6 +54,9 @@ soak: $(INSTALLED) ## Check for leaks over twenty minutes at half the top rate
 
 states: $(INSTALLED) ## Redraw docs/states.md from the table of transitions
 	$(BIN)/python docs/draw_states.py
+
+api: $(INSTALLED) ## Rewrite docs/api.md from the public names
+	$(BIN)/python docs/write_api.py
 
 lock: | $(BIN)/python ## Refresh requirements.txt from pyproject.toml; ARGS=--upgrade takes newer versions
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv

@@ -1,6 +1,10 @@
 """The workflows whose runs the fixtures hold. Their calls must never change, because stored journals replay them."""
 
 import os
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import SecretStr
 
 import headrace
 from tests.support import Ledger, record
@@ -126,3 +130,26 @@ async def flooded(ctx, count):
 async def undoing(ctx):
     ctx.compensate(mark, "undone")
     await ctx.child(listening, run_id=f"{ctx.run_id}-child")
+
+
+@dataclass
+class Approved:
+    by: str
+
+
+@dataclass
+class Declined:
+    by: str
+
+
+@app.step
+async def decide(token: SecretStr) -> Approved | Declined:
+    return Declined(token.get_secret_value())
+
+
+@app.workflow
+async def typed(ctx, token: SecretStr):
+    decision = await ctx.options(label="ask").step(decide, token)
+    signal = await ctx.wait_for_signal("first", type=Any)
+    await ctx.wait_for_signal("go")
+    return [token.get_secret_value(), repr(decision), repr(signal)]

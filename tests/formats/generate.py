@@ -5,7 +5,11 @@ import json
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
+
+from pydantic import SecretStr
 
 from headrace.broker.kafka import KafkaBroker
 from headrace.model.records import Outgoing
@@ -92,11 +96,20 @@ def leave_a_free_lock_and_a_lease(fleet, tenant):
     worker.kill()
 
 
+def leave_values_with_their_types(fleet, tenant):
+    worker = fleet.start(fixture.APP, **PATIENT)
+    tenant.start("typed", SecretStr("stored"), run_id="stored", signal=("first", (Decimal("1.50"), b"\xff")))
+    wait_for(lambda: tenant.count(waiting_for="signal go"))
+    worker.kill()
+    tenant.start("typed", SecretStr("queued"), run_id="queued", signal=("first", {1: date(2030, 1, 1)}))
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
     "format-1-event-times": leave_a_start_with_its_own_time,
     "format-1-shortcuts": leave_a_free_lock_and_a_lease,
+    "format-1-types": leave_values_with_their_types,
 }
 
 

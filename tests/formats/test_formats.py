@@ -118,6 +118,14 @@ def test_a_holder_with_no_ticket_keeps_its_lock_and_a_meter_with_a_lease_is_draw
     tenant.wait_unlocked()
 
 
+def test_values_come_back_with_the_types_that_were_stored_beside_them(fleet, tenant):
+    fixture.restore(fleet.settings, stored("1-types"))
+    fleet.start(fixture.APP, **SETTINGS)
+    for name, signal in (("stored", "(Decimal('1.50'), b'\\xff')"), ("queued", "{1: datetime.date(2030, 1, 1)}")):
+        tenant.run(name).signal("go")
+        assert tenant.run(name).result(90) == [name, f"Declined(by='{name}')", signal]
+
+
 def test_a_newer_head_letter_or_message_is_refused_and_kept(fleet, tenant):
     lines = [line for line in stored(STORED_FORMAT) if "document" in line]
     documents = {line["document"]["_id"]: line["document"] for line in lines}

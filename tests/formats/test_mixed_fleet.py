@@ -4,9 +4,11 @@ import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from itertools import groupby
 
 import pytest
+from pydantic import SecretStr
 
 from tests.formats import fixture
 from tests.formats.signal_forms import NOISE, signal_forms, use_the_signal_forms
@@ -102,3 +104,14 @@ def test_a_loaded_fleet_is_upgraded_one_replica_at_a_time_and_loses_nothing(flee
         turns = [run for run, _ in groupby(e["run"] for e in fleet.ledger.entries() if e["event"].endswith(f" {key}"))]
         assert len(turns) == len(set(turns)) == len(counts) * (2 if key == "a" else 1)
     tenant.wait_unlocked()
+
+
+def test_the_first_release_reads_typed_values_as_the_json_that_they_are(fleet, tenant, released):
+    new = fleet.start(fixture.APP, **PATIENT)
+    run = tenant.start("listening", signal=("other", Decimal("1.5")))
+    reach(run, "WAITING")
+    assert new.terminate() == 0
+    fleet.start(fixture.APP, env=released, **PATIENT)
+    run.signal("go", Decimal("2.5"))
+    assert run.result(90) == ["first", "2.5", "last"]
+    assert tenant.start("plain", SecretStr("a")).result(90) == ["**********", "last"]

@@ -358,3 +358,7 @@ def with_early_reads_trusted(monkeypatch):
     """The inbox that was read beside a head's insert is not read again."""
     begin = OwnedRuns.begin
     monkeypatch.setattr(OwnedRuns, "begin", lambda *given, read_again=False, **more: begin(*given, **more))
+
+
+def with_failures_unreported(monkeypatch):
+    monkeypatch.setattr(execution, "report_failure", lambda catalog, summary: None)

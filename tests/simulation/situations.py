@@ -3,6 +3,7 @@
 from headrace.model.messages import Cancel, Signal, Update
 from headrace.model.topics import BATCH, BUTTON, MAIN
 from tests.simulation.awkward.situation import awkward_code
+from tests.simulation.failure_reports import failure_reports
 from tests.simulation.handovers import (
     busy_entity,
     free_locks,
@@ -181,5 +182,6 @@ SITUATIONS = (
     busy_entity,
     last_signal,
     leased_tokens,
+    failure_reports,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}

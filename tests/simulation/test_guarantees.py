@@ -120,6 +120,7 @@ CRASHES = {"crash": 0.1, "deaths": 3}
             "nothing lost|never stuck",
         ),
         ("with_early_reads_trusted", "last_signal", {"slow": 0.3}, "never stuck"),
+        ("with_failures_unreported", "failure_reports", {}, "nothing lost: a failure was not reported"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),
         ("with_leases_never_recalled", "leased_tokens", {}, "fair: refused while tokens lay unused"),
     ],

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from logging import getLogger
 
 import structlog
 
@@ -193,6 +194,7 @@ def simulate(seed, *, situations=None, faults=None, logs=False):
     logging = structlog.get_config()
     if not logs:
         structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
+        getLogger("headrace").disabled = True
     try:
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
             world = World(runner.get_loop(), seed, situations, faults)
@@ -203,4 +205,5 @@ def simulate(seed, *, situations=None, faults=None, logs=False):
         raise
     finally:
         structlog.configure(**logging)
+        getLogger("headrace").disabled = False
     return world

@@ -115,7 +115,9 @@ def composites(inner):
 
 
 LEAVES = st.sampled_from(list(SCALARS)).map(scalar)
-ANYTHING = st.sampled_from([each for each in SCALARS if each not in (Colour, Level, UserId)]).map(lambda k: (Any, SCALARS[k]))
+ANYTHING = st.sampled_from([each for each in SCALARS if each not in (Colour, Level, UserId)]).map(
+    lambda k: (Any, SCALARS[k])
+)
 HINTS = st.recursive(LEAVES | ANYTHING | st.lists(LEAVES, min_size=1, max_size=3).map(struct), composites, max_leaves=5)
 
 
@@ -124,7 +126,7 @@ def outline(value):
     if isinstance(value, SecretStr):
         inner = value.get_secret_value()
     elif isinstance(value, dict):
-        inner = [(outline(key), outline(item)) for key, item in value.items()]
+        inner = sorted(((outline(key), outline(item)) for key, item in value.items()), key=lambda pair: repr(pair[0]))
     elif isinstance(value, frozenset | set):
         inner = sorted(map(str, map(outline, value)))
     elif isinstance(value, list | tuple | collections.deque):

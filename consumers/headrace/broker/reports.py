@@ -9,6 +9,7 @@ import asyncio
 import threading
 from contextlib import suppress
 from typing import Any
+from weakref import WeakMethod
 
 import structlog
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -71,7 +72,10 @@ class ProducerConnection:
         self._threads_turn = threading.Event()
         self._threads_turn.set()
         self._closing = False
-        self.producer = admin.options.create(Producer, admin.options.producer(linger_ms) | {"error_cb": self._on_error})
+        # Held weakly, or the producer's threads and sockets would outlive this until a full garbage collection.
+        on_error = WeakMethod(self._on_error)
+        callback = {"error_cb": lambda error: (method := on_error()) and method(error)}
+        self.producer = admin.options.create(Producer, admin.options.producer(linger_ms) | callback)
         threading.Thread(target=self._watch, name="kafka-reports", daemon=True).start()
 
     def close(self) -> None:

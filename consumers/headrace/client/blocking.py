@@ -1,13 +1,13 @@
 """Calling asyncio code from any thread."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import copy_context
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from headrace.client.forks import start_afresh_after_fork
 from headrace.model.errors import HeadraceError
 
 Result = TypeVar("Result")
@@ -25,14 +25,19 @@ class LoopThread:
 
     def __init__(self) -> None:
         self._closed = False
-        self._by_process: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._started: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._lock = threading.Lock()
+        start_afresh_after_fork(self)
+
+    def start_afresh(self) -> object:
+        inherited, self._started, self._lock = self._started, None, threading.Lock()
+        return inherited
 
     def call(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         if self._closed:
             coroutine.close()
             raise HeadraceError("this Client is closed; make a new one")
-        loop, _ = self._by_process.get(os.getpid()) or self._start()
+        loop, _ = self._started or self._start()
         # The caller's context goes along, so that a call made in a step knows its cause.
         future = copy_context().run(asyncio.run_coroutine_threadsafe, coroutine, loop)
         try:
@@ -42,23 +47,22 @@ class LoopThread:
 
     def close(self) -> None:
         self._closed = True
-        if started := self._by_process.pop(os.getpid(), None):
-            loop, thread = started
+        if self._started is not None:
+            (loop, thread), self._started = self._started, None
             asyncio.run_coroutine_threadsafe(_end_other_tasks(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
             loop.close()
 
     def _start(self) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-        import uvloop
-
-        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
-            if pid not in self._by_process:
-                loop = uvloop.new_event_loop()
+        with self._lock:
+            if self._started is None:
+                # Not uvloop: once libuv has started threads, a forked child crashes at its exit.
+                loop = asyncio.SelectorEventLoop()
                 thread = threading.Thread(target=loop.run_forever, name="headrace-client", daemon=True)
                 thread.start()
-                self._by_process[pid] = loop, thread
-            return self._by_process[pid]
+                self._started = loop, thread
+            return self._started
 
 
 async def _end_other_tasks() -> None:

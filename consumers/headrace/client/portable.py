@@ -1,15 +1,13 @@
 """One client for a whole program: it has a connection for each event loop that uses it, and new ones after a fork."""
 
 import asyncio
-import ctypes
-import os
 import threading
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
 from headrace.client.connection import Connection
+from headrace.client.forks import start_afresh_after_fork
 from headrace.model.settings import Settings
 
 
@@ -18,7 +16,7 @@ class PortableConnection:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        _all.add(self)
+        start_afresh_after_fork(self)
         self._lock = threading.Lock()
         self._by_loop: dict[asyncio.AbstractEventLoop, tuple[Connection, AsyncGenerator[None, None]]] = {}
         # It is made now, so that a bad setting is refused now.
@@ -37,10 +35,10 @@ class PortableConnection:
                 with suppress(RuntimeError):
                     loop.call_soon_threadsafe(asyncio.ensure_future, closer.aclose())
 
-    def start_afresh(self) -> None:
-        """In a forked child. What it inherited must never be finalized, which would wait for threads that it lacks."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._by_loop, self._unused)))
+    def start_afresh(self) -> object:
+        inherited = self._by_loop, self._unused
         self._lock, self._by_loop, self._unused = threading.Lock(), {}, None
+        return inherited
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> tuple[Connection, AsyncGenerator[None, None]]:
         with self._lock:
@@ -63,12 +61,3 @@ class PortableConnection:
             self._by_loop.pop(loop, None)
             if asyncio._get_running_loop() is loop:
                 await connection.close()
-
-
-def _after_fork() -> None:
-    for each in list(_all):
-        each.start_afresh()
-
-
-_all: "WeakSet[PortableConnection]" = WeakSet()
-os.register_at_fork(after_in_child=_after_fork)

@@ -45,7 +45,13 @@ log: Any = _Log()
 
 def report_failure(event: str, error: BaseException, /, **fields: object) -> None:
     """Log an error with its exception, for tools such as Sentry. Its text may quote a payload, so is not printed."""
+    sentry = sys.modules.get("sentry_sdk")
+    last_event = getattr(sentry, "last_event_id", None)
+    before = last_event and last_event()
     _through_logging().error(event, exc_info=error, **{_PRIVATE: True}, **fields)
+    # From version 3 on, Sentry makes no event of a logged error unless it is told to.
+    if sentry and last_event and last_event() == before:
+        sentry.capture_exception(error, extras=fields)
 
 
 def configure_logging(settings: "Settings") -> None:

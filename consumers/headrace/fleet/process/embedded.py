@@ -84,11 +84,11 @@ class Worker:
             await stack.aclose()
 
     def _start(self, catalog: Catalog, resources: object) -> Replica:
-        # A child process could not be given the caller's resources, so suspects would have none.
-        spec = imports_of(self._app) if self._resources is FROM_LIFESPAN else None
-        replica = self._replica = Replica(self._settings, catalog, spec, self._role, embedded=True)
+        spec, given = imports_of(self._app), self._resources is not FROM_LIFESPAN
+        replica = Replica(self._settings, catalog, spec, self._role, embedded=True, has_own_resources=given)
+        self._replica, isolated = replica, spec is not None and not given
         identity, workflows = replica.executor.lease.identity, len(catalog.newest)
-        log.info("worker.started", worker=identity, role=self._role, workflows=workflows, isolated=spec is not None)
+        log.info("worker.started", worker=identity, role=self._role, workflows=workflows, isolated=isolated)
         replica.start(resources)
         return replica
 

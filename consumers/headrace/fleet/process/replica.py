@@ -22,7 +22,10 @@ from headrace.sdk.loading import AppSpec
 
 
 class Replica:
-    """With no `app_spec`, no child process can import the app, so all of its code runs in this one."""
+    """With no `app_spec`, no child process can import the app, so all of its code runs in this one.
+
+    Suspects do too if it `has_own_resources`, which a child could not be given.
+    """
 
     def __init__(
         self,
@@ -32,18 +35,19 @@ class Replica:
         role: WorkerRole,
         *,
         embedded: bool = False,
+        has_own_resources: bool = False,
     ) -> None:
         process = self.process = WorkerProcess(settings, catalog, embedded=embedded)
         executor = self.executor = process.executor
         metrics, monotonic, store, tasks = executor.metrics, executor.monotonic, executor.store, executor.tasks
         self._quarantine: Quarantine | LocalSuspects
-        sandbox: Sandbox
-        if app_spec is None:
+        if app_spec is None or has_own_resources:
             self._quarantine = LocalSuspects(tasks, executor.claimer, lambda: self.worker.lane(ROUTER))
-            sandbox = LocalSandbox(catalog)
         else:
             spawn = partial(SpawnedProcess, settings, metrics, executor.lease.identity, app_spec)
             self._quarantine = Quarantine(settings, store, tasks, metrics, monotonic, executor.recovery, spawn)
+        sandbox: Sandbox = LocalSandbox(catalog)
+        if app_spec is not None:
             memory_mb = settings.quarantine.memory_mb
             sandbox = ProcessSandbox(catalog, memory_mb, metrics, executor.supervision, monotonic, app_spec)
         self.worker: Worker = Worker(executor, role, self._quarantine, sandbox)

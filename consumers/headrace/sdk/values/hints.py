@@ -5,6 +5,7 @@ import inspect
 import re
 import types
 import typing
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -19,6 +20,7 @@ from pydantic_core import core_schema
 from headrace.model import payloads
 
 _LONG_NUMBER = re.compile(rb"[:,\[\s]-?[\d.]{17}|^-?[\d.]{17}")
+_NEVER = core_schema.literal_schema([object()])
 _ARBITRARY = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
 
@@ -56,22 +58,23 @@ class Hint:
 
     def _build(self) -> None:
         hint, validator = self.hint, None
-        with suppress(pydantic.PydanticUserError):
+        with suppress(Exception):
             self._adapter = pydantic.TypeAdapter(hint)
             validator = self._adapter.validator
         if validator is None:
             self.is_native = False
             try:
-                # Only a type with no configuration of its own may be given one.
-                self._adapter = pydantic.TypeAdapter(cast(Any, NewType("Value", hint)), config=_ARBITRARY)
+                with warnings.catch_warnings(action="ignore"):
+                    # Only a type with no configuration of its own may be given one.
+                    self._adapter = pydantic.TypeAdapter(cast(Any, NewType("Value", hint)), config=_ARBITRARY)
                 validator = pydantic_core.SchemaValidator(self._completed(self._adapter.core_schema))
-            except (pydantic.PydanticUserError, pydantic_core.SchemaError):
+            except Exception:
                 self.unchecked.append(getattr(hint, "__name__", str(hint)))
                 return
         self.from_json, self.validate = validator.validate_json, validator.validate_python
         if inspect.isclass(hint) and issubclass(hint, msgspec.Struct):
             self.from_json = msgspec.json.Decoder(hint, dec_hook=_custom).decode
-        elif Decimal in self._parts:
+        elif any(part is Decimal for part in self._parts):
             self.from_json = partial(self._keeping_digits, self.from_json)
 
     def _keeping_digits(self, from_json: Callable[[bytes], Any], data: bytes) -> Any:
@@ -89,10 +92,14 @@ class Hint:
             return schema
         if schema.get("type") != "is-instance":
             return {key: part if key == "default" else self._completed(part) for key, part in schema.items()}
-        if (read := _reader(kind := schema["cls"])) is None:
+        if (kind := schema["cls"]) in (Iterator, typing.Iterator):
+            return core_schema.any_schema()
+        if (read := _reader(kind)) is None:
             self.unchecked.append(kind.__name__)
             return core_schema.any_schema()
-        return core_schema.no_info_plain_validator_function(partial(_read_as, kind, read))
+        # In a union, a member that the value is already goes before one that it could be converted to.
+        converting = core_schema.no_info_plain_validator_function(partial(_read_as, kind, read))
+        return core_schema.lax_or_strict_schema(converting, core_schema.json_or_python_schema(_NEVER, schema))
 
     def to_json(self, value: Any) -> bytes | None:
         """JSON by the hint's own serializers, if that works."""
