@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 import structlog
@@ -46,12 +46,15 @@ log: Any = _Log()
 def report_failure(event: str, error: BaseException, /, **fields: object) -> None:
     """Log an error with its exception, for tools such as Sentry. Its text may quote a payload, so is not printed."""
     sentry = sys.modules.get("sentry_sdk")
-    last_event = getattr(sentry, "last_event_id", None)
-    before = last_event and last_event()
-    _through_logging().error(event, exc_info=error, **{_PRIVATE: True}, **fields)
-    # From version 3 on, Sentry makes no event of a logged error unless it is told to.
-    if sentry and last_event and last_event() == before:
-        sentry.capture_exception(error, extras=fields)
+    # Showing the exception runs its own code, which may raise anything.
+    with suppress(BaseException):
+        last_event = getattr(sentry, "last_event_id", None)
+        before = last_event and last_event()
+        exc_info = (type(error), error, error.__traceback__)
+        _through_logging().error(event, exc_info=exc_info, **{_PRIVATE: True}, **fields)
+        # From version 3 on, Sentry makes no event of a logged error unless it is told to.
+        if sentry and last_event and last_event() == before:
+            sentry.capture_exception(exc_info, extras=fields)
 
 
 def configure_logging(settings: "Settings") -> None:
