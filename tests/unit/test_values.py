@@ -228,6 +228,20 @@ class Sealed(BaseModel):
         return card.partition(":")[2][::-1] or card
 
 
+class Parsed(BaseModel):
+    numbers: pydantic.Json[list[int]]
+    tags: Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))]
+
+
+class Exacting(BaseModel, strict=True):
+    at: dt.datetime
+
+
+class Mixed(msgspec.Struct, rename="camel", tag=True):
+    my_model: Exacting
+    key: pydantic.SecretBytes
+
+
 LOGIN = Login(user="amy", token="correct horse")
 DOCUMENT = {
     "_id": bson.ObjectId(),
@@ -261,6 +275,8 @@ DOCUMENT = {
         (dict[tuple[int, int], str], {(1, 2): "a"}),
         (collections.Counter[str], collections.Counter("aab")),
         (tuple[int, ...] | list[int], [1]),
+        (Parsed, Parsed(numbers="[1]", tags="a,b")),
+        (Mixed, Mixed(Exacting(at=dt.datetime(2030, 1, 1)), pydantic.SecretBytes(b"\xff"))),
         (dict, DOCUMENT),
         (UNHINTED, DOCUMENT),
     ],

@@ -177,7 +177,11 @@ def _read_as(kind: type, read: Callable[[Any], Any], value: Any) -> Any:
 
 def _custom(kind: Any, value: Any) -> Any:
     """Read a field of a Struct whose type msgspec does not know."""
-    return hint_of(kind).validate(value)
+    try:
+        return hint_of(kind).from_json(msgspec.json.encode(value))
+    except pydantic.ValidationError as error:
+        # Its own text quotes the value.
+        raise ValueError(error.errors()[0]["msg"]) from None
 
 
 def _parts_of(hint: Any, seen: dict[int, Any], *, subclasses: bool = False) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import pydantic
@@ -12,6 +12,8 @@ from headrace.sdk.values.fields import WHOLE
 from headrace.sdk.values.hints import Hint, hint_of, is_record
 from headrace.sdk.values.scalars import SECRETS, from_exact_form, standard_class
 from headrace.sdk.values.shapes import PLAIN, Shape
+
+_PARSERS: Any = (pydantic.Json, pydantic.BeforeValidator, pydantic.PlainValidator, pydantic.WrapValidator)
 
 
 class Rebuilder:
@@ -87,7 +89,12 @@ class Rebuilder:
                 if field in kind.__struct_fields__:
                     msgspec.structs.force_setattr(record, field, values[field])
             return record
-        record = _validated(kind, values, stored)
+        try:
+            record = _validated(kind, values, stored)
+        except Exception:
+            if kind.__module__ != name[0] or len(exact) < len(values) or not _parses_its_input(kind):
+                raise
+            record = _checked_by_types(kind, values)
         if kind.__module__ == name[0]:
             _undo_validators(record, {field: values[field] for field in exact})
         if isinstance(record, pydantic.BaseModel):
@@ -124,6 +131,26 @@ def _validated(kind: type, values: dict[str, Any], stored: dict[str, Any]) -> An
         # Their validators may expect what their serializers write.
         failed = {str(fault["loc"][0]) for fault in error.errors() if fault["loc"]} & stored.keys()
         return validate(values | {name: stored[name] for name in failed}, strict=False, by_alias=False, by_name=True)
+
+
+def _parses_its_input(kind: type) -> bool:
+    """Whether a model has validators that take something other than what they give, such as text for a list."""
+    if not issubclass(kind, pydantic.BaseModel):
+        return False
+    declared = kind.__pydantic_decorators__
+    modes = [each.info.mode for each in declared.field_validators.values()]
+    marks = [mark for field in kind.model_fields.values() for mark in field.metadata]
+    return any(mode != "after" for mode in modes) or any(isinstance(mark, _PARSERS) for mark in marks)
+
+
+def _checked_by_types(kind: Any, values: dict[str, Any]) -> Any:
+    """Make a model whose validators cannot take their own output. Its types and constraints are still checked."""
+    for name, field in kind.model_fields.items():
+        if name in values or field.is_required():
+            marks = [mark for mark in field.metadata if not isinstance(mark, _PARSERS)]
+            hint: Any = Annotated[field.annotation, *marks] if marks else field.annotation
+            Hint(hint).validate(values[name])
+    return kind.model_construct(**values)
 
 
 def _undo_validators(record: Any, values: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ from headrace.sdk.values.scalars import SECRETS, exact_form
 Shape = Any
 PLAIN = 0
 _SCALARS = frozenset((str, int, float, bool, type(None)))
+_MASKS = ("**********", "")
 _MOST_UNPACKED_BYTES = 32_000_000
 
 
@@ -166,7 +167,7 @@ def _own(value: Any, place: Place) -> Shape:
 
 
 def _secret(value: Any, json: Any, place: Place) -> Shape:
-    if json != str(value) or (own := _own(value.get_secret_value(), place)) is None:
+    if json not in _MASKS or (own := _own(value.get_secret_value(), place)) is None:
         return None
     warn_once(
         f"{place} is a secret. It is masked wherever it is shown, but it is stored in MongoDB and may "
