@@ -63,7 +63,8 @@ async def busy_entity(user):
     for count in range(1, 9):
         expect("recorded once", await run.answer(run.mail(Update, name="add", payload=count)) == count, run)
         await user.pause(0.3 if count % 4 else 1.3)
-    user.world.checkers.may_stay_open.add(run.key)
+    run.mail(Signal, name="close")
+    await run.completes()
 
 
 @app.workflow
