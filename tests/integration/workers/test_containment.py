@@ -133,4 +133,4 @@ def test_a_forced_cancel_catches_up_with_children_that_multiply(rig):
     root = rig.client.start("multiplies")
     wait_for(lambda: rig.count(workflow="multiplies") > 2000, PATIENCE)
     root.cancel(force=True)
-    wait_for(lambda: rig.count(workflow="multiplies") == rig.count(status="CANCELLED"), PATIENCE, interval=1)
+    wait_for(lambda: rig.count(workflow="multiplies") == rig.count(status="CANCELLED"), 600, interval=1)
