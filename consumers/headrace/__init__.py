@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from headrace.client.async_client import AsyncClient
     from headrace.client.async_run import AsyncRun
-    from headrace.client.client import Client, Run
+    from headrace.client.client import Client
     from headrace.client.description import RunDescription
+    from headrace.client.run import Run
     from headrace.fleet.process.embedded import Worker
     from headrace.model.errors import (
         BadInput,
@@ -74,7 +75,8 @@ __all__ = [
 _HOMES = {
     "client.async_client": ("AsyncClient",),
     "client.async_run": ("AsyncRun",),
-    "client.client": ("Client", "Run"),
+    "client.client": ("Client",),
+    "client.run": ("Run",),
     "client.description": ("RunDescription",),
     "fleet.process.embedded": ("Worker",),
     "model.errors": (

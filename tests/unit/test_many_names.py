@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from headrace import Status
 from headrace.client.connection import Connection
+from headrace.client.runs import RunFilter, walk
 from headrace.doctor.stored import read_stored
 from headrace.fleet.chores.throttle import ThrottleReleaser
 from headrace.model.controls import FOREVER, limits_id, workflow_id
@@ -17,7 +18,6 @@ from headrace.model.runs import Parked, scoped
 from headrace.model.settings import Settings
 from headrace.model.topics import PROCESS
 from headrace.operations import Operations
-from headrace.operations.runs import RunFilter, walk
 from headrace.store import merging
 from headrace.store.schema import ANY_NAME, RUNS
 from headrace.testing import virtual_loop

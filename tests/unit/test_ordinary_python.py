@@ -13,9 +13,9 @@ import bson
 import pytest
 
 import headrace
+from headrace.client.runs import RunOperations
 from headrace.model.notices import warn_once
 from headrace.operations.replay_check import check_open_runs
-from headrace.operations.runs import RunOperations
 from headrace.sdk.catalog import Catalog
 from headrace.testing import Kit, Stalled
 

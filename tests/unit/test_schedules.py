@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace import Cron, Every
+from headrace.client.schedules import ScheduleOperations
 from headrace.engine.rules.schedules import MAX_CATCH_UP, latest_ticks, next_tick, ticks_after
 from headrace.fleet.chores.schedules import ScheduleTicker
-from headrace.operations.schedules import ScheduleOperations
 from headrace.store.schedules import ScheduleStore
 from headrace.store.store import Store
 from headrace.testing import Kit, virtual_loop

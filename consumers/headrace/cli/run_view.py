@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from headrace.cli.common import format_table, print_object
 from headrace.cli.operating import age, fields, when
 from headrace.client.description import RunDescription
+from headrace.client.run_detail import RunDetail
+from headrace.client.timeline import Span
 from headrace.model.runs import Failure
-from headrace.operations.runs import RunDetail
-from headrace.operations.timeline import Span
 
 _BAR = 24
 _CHARACTERS_SHOWN = 500

@@ -24,11 +24,11 @@ from headrace.cli.operating import (
 from headrace.cli.run_view import print_detail, summary
 from headrace.client.results import BulkResult
 from headrace.client.retry import why_not_retryable
+from headrace.client.runs import RunFilter
 from headrace.model.durations import parse_duration
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.runs import Head, Status, scoped
-from headrace.operations.runs import RunFilter
 
 app = group()
 

@@ -10,12 +10,12 @@ from headrace.cli import common
 from headrace.cli.common import ConfigOption, JsonOption
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
+from headrace.client.schedules import ScheduleOperations
 from headrace.model import payloads
 from headrace.model.durations import parse_duration
 from headrace.model.errors import ConfigError
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.schedules import CatchUp, Overlap, ScheduleState
-from headrace.operations.schedules import ScheduleOperations
 from headrace.sdk.schedules import Cron, Every, Schedule
 
 app = typer.Typer(no_args_is_help=True)

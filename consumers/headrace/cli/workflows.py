@@ -21,8 +21,8 @@ from headrace.cli.operating import (
     session,
     when,
 )
+from headrace.client.workflows import PAGE, Switches, WorkflowSummary
 from headrace.model.text import visible
-from headrace.operations.workflows import PAGE, Switches, WorkflowSummary
 
 app = group()
 

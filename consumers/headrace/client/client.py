@@ -2,55 +2,19 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from headrace.client.async_client import AsyncClient, Input, StartLane, StartOptions
-from headrace.client.async_run import AsyncRun
 from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, blocking
 from headrace.client.locks import AsyncLocks
 from headrace.client.rows import Rows
-from headrace.model.durations import Duration
+from headrace.client.run import Run
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
 from headrace.sdk.context import Context
 from headrace.sdk.entities import Entity
 
 Result = TypeVar("Result")
-
-
-class Run(Blocking, Generic[Result]):
-    """A handle on one run."""
-
-    __slots__ = ()
-    _wrapped: AsyncRun[Result]
-
-    def __repr__(self) -> str:
-        return repr(self._wrapped)
-
-    @property
-    def run_id(self) -> str:
-        return self._wrapped.run_id
-
-    id = run_id
-
-    @property
-    def workspace(self) -> str:
-        return self._wrapped.workspace
-
-    def result(self, timeout: Duration | None = None) -> Result:
-        """Wait for the run to end, and return its result.
-
-        Raises RunFailed if it failed or was cancelled, and TimeoutError if it has not ended in time.
-        """
-        return self._runner.call(self._wrapped.result(timeout))
-
-    describe = blocking(AsyncRun.describe)
-    signal = blocking(AsyncRun.signal)
-    update = blocking(AsyncRun.update)
-    query = blocking(AsyncRun.query)
-    state = blocking(AsyncRun.state)
-    cancel = blocking(AsyncRun.cancel)
-    retry = blocking(AsyncRun.retry)
 
 
 class Locks(Blocking):

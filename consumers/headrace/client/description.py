@@ -1,12 +1,13 @@
 """A run as callers see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
 from headrace.model.runs import Failure, Head, Status
+from headrace.model.tags import from_stored
 
 _LAST_MS = 253_402_300_799_000
 
@@ -35,6 +36,7 @@ class RunDescription:
     created: datetime | None = None
     due: datetime | None = None
     ended: datetime | None = None
+    tags: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 def as_datetime(time_ms: int | None) -> datetime | None:
@@ -60,6 +62,7 @@ def describe(head: Head) -> RunDescription:
         created=as_datetime(head.created),
         due=None if head.status.finished else as_datetime(head.due),
         ended=as_datetime(head.ended),
+        tags=from_stored(head.tags),
     )
 
 

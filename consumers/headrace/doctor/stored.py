@@ -3,12 +3,12 @@
 import time
 
 from headrace.client.connection import Connection
+from headrace.client.limits import read_policy
 from headrace.doctor.facts import BacklogReading
 from headrace.model.controls import workflow_id
+from headrace.model.durations import seconds_since
 from headrace.model.runs import unscoped
 from headrace.model.topics import RUN_LANES
-from headrace.operations.backlog import seconds_since
-from headrace.operations.limits import read_policy
 from headrace.store.counts import CAP, RunCounts, first_created
 from headrace.store.store import Store
 

@@ -68,3 +68,7 @@ def parse_rate(text: str) -> Rate | None:
             f"{text!r} is not a rate: write a count above zero like 10/s, 100/min, 5000/h or 20000/d, or {UNLIMITED}"
         )
     return Rate(int(match[1]), int(_UNITS[match[2]]))
+
+
+def seconds_since(time_ms: int | None, now_ms: int) -> float | None:
+    return None if time_ms is None else max(0, now_ms - time_ms) / 1000

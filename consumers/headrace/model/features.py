@@ -18,6 +18,8 @@ class Feature(StrEnum):
     TOKEN_LEASES = "token-leases"
     # A run that finds a lock free holds it with no ticket.
     FREE_LOCKS = "free-locks"
+    # Tags in a start, a head or a journal.
+    TAGS = "tags"
 
 
 FEATURES = frozenset(Feature)

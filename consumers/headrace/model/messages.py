@@ -11,6 +11,7 @@ from headrace.model import records
 from headrace.model.errors import BadInput, Code
 from headrace.model.payloads import MAX_NAME_BYTES, MAX_TYPES_BYTES, NULL, check_limits, check_name
 from headrace.model.records import Record
+from headrace.model.tags import MAX_TAGS, check_tags
 
 FORMAT = 1
 DEFAULT_WORKSPACE = "default"
@@ -21,6 +22,7 @@ Cause = Annotated[tuple[str, ...], Meta(max_length=100, description="The workflo
 Types = Annotated[
     str, Meta(max_length=MAX_TYPES_BYTES, description="Written by the Python client, for Python readers. Leave it out")
 ]
+Tags = Annotated[dict[str, str], Meta(max_length=MAX_TAGS, description="Names and values to find the run by")]
 _NULL = Raw(NULL)
 _NO_IMAGES = (_NULL, _NULL)
 
@@ -40,6 +42,7 @@ class Start(Envelope, tag="start", kw_only=True):
     deadline: Annotated[float, Meta(gt=0, description="Seconds until the run is stopped")] | None = None
     cause: Cause = ()
     types: Types = ""
+    tags: Tags | None = None
 
 
 class Named(Envelope, kw_only=True):
@@ -241,6 +244,8 @@ def _check_names(message: Message | RowMessage) -> None:
             check_name(value, f"`{name}`")
     for workflow in getattr(message, "cause", ()):
         check_name(workflow, "a name in `cause`")
+    if type(message) is Start and message.tags is not None:
+        check_tags(message.tags)
 
 
 def _check_row(row: Row | RowMessage) -> None:

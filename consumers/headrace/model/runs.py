@@ -121,6 +121,10 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     cause: tuple[str, ...] = ()
     trace: str | None = None
     phase: str | None = None
+    # Each is `name=value`; see `model/tags.py`.
+    tags: tuple[str, ...] = ()
+    # The id of the run that this one was forked or restarted from.
+    origin: str | None = None
     # The first journal document that still counts, and the first whose effects may not have been carried out.
     base: int = 0
     outbox: int = 0

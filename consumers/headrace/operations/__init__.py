@@ -1,12 +1,12 @@
 """What operators see and do. The command line and the HTTP API are both written on it."""
 
 from headrace.client.connection import Connection
+from headrace.client.limits import LimitOperations
 from headrace.client.locks import AsyncLocks
+from headrace.client.runs import RunOperations
+from headrace.client.workflows import WorkflowOperations
 from headrace.operations.backlog import BacklogOperations
 from headrace.operations.dead_letters import DeadLetterOperations
-from headrace.operations.limits import LimitOperations
-from headrace.operations.runs import RunOperations
-from headrace.operations.workflows import WorkflowOperations
 
 
 class Operations:

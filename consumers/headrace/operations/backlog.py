@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from headrace.client.connection import Connection
 from headrace.model import topics
+from headrace.model.durations import seconds_since
 from headrace.model.lag import PartitionLag
 from headrace.model.payloads import check_name
 from headrace.store.counts import CAP, first_created
@@ -91,7 +92,3 @@ class BacklogOperations:
         async for queues in held.pages(workspace):
             await longest.add(queues)
         return first_created(longest.heads)
-
-
-def seconds_since(time_ms: int | None, now_ms: int) -> float | None:
-    return None if time_ms is None else max(0, now_ms - time_ms) / 1000

@@ -64,6 +64,7 @@ RUNS = _collection(
     _index("held", "hold", "order", only_with="hold"),
     _index("parked", "workflow", "parked.since", only_with="parked.since"),
     _index("ended", "workflow", "ended", "status", only_with="ended"),
+    _index("origin", "origin", "workspace", "order", only_with="origin"),
     sharded=True,
 )
 JOURNAL = _collection("journal", per_run=True)

@@ -4,8 +4,8 @@ import pytest
 from pymongo import MongoClient
 
 from headrace import Client, Status
+from headrace.client.runs import RunFilter
 from headrace.model.runs import Failure
-from headrace.operations.runs import RunFilter
 from headrace.store.schema import JOURNAL, MAIL, RUNS, TICKETS
 from tests.integration.operations.conftest import APP
 from tests.integration.operations.test_without_workers import head

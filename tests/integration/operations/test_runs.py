@@ -3,8 +3,8 @@ import json
 import pytest
 
 from headrace import RunFailed, Status
+from headrace.client.runs import RunFilter
 from headrace.model.errors import BadInput
-from headrace.operations.runs import RunFilter
 from tests.support.waiting import wait_for
 
 HOSTILE = "[bold red]x[/] \x1b[2J\r\n\u202e/%"

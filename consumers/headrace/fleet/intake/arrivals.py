@@ -14,6 +14,7 @@ from headrace.model.letters import Unread
 from headrace.model.messages import Start, order_time
 from headrace.model.records import Record
 from headrace.model.runs import STORED_FORMAT, Head, Stamps, Status
+from headrace.model.tags import to_stored
 from headrace.model.topics import ROUTER, resume_lane
 from headrace.sdk.steps import chain_of
 
@@ -83,6 +84,8 @@ def new_head(key: str, arrival: Arrival, stamps: Stamps, now: int) -> Head:
         head.deadline = (head.not_before or created) + to_ms(start.deadline)
     if start.types:
         head.types = start.types
+    if start.tags:
+        head.tags = to_stored(start.tags)
     if start.cause:
         head.cause = chain_of(start.cause)
     if record.headers and _TRACEPARENT.fullmatch(trace := record.headers.get(records.TRACEPARENT, b"")):

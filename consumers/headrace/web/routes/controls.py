@@ -6,10 +6,10 @@ import msgspec
 from fastapi import Query, Response
 from msgspec import Meta
 
+from headrace.client.limits import WorkspaceLimits
 from headrace.client.locks import DEFAULT_TTL_SECONDS, LockHolder, LockInfo
 from headrace.client.results import BulkResult, Page
-from headrace.operations.limits import WorkspaceLimits
-from headrace.operations.workflows import PAGE, Switches, WorkflowSummary
+from headrace.client.workflows import PAGE, Switches, WorkflowSummary
 from headrace.web.contract import Body, CurrentRequest, Cursor, Name, PageSize, Routes, Segment
 from headrace.web.problems import ProblemError, answer
 

@@ -1,27 +1,25 @@
-"""Starting, listing, showing and retrying runs."""
+"""Starting, showing and retrying runs."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import Depends, Query, Response
+from fastapi import Response
 from msgspec import Meta, Raw, field
-from pydantic import AwareDatetime
 
 from headrace.client.connection import new_id
 from headrace.client.description import RunDescription, describe
-from headrace.client.results import Page
 from headrace.client.retry import retry
+from headrace.client.run_detail import UnreadMail
+from headrace.client.timeline import Span
 from headrace.model.errors import Code
-from headrace.model.messages import Start
+from headrace.model.messages import Start, Tags
 from headrace.model.payloads import NULL
 from headrace.model.runs import Head, Status, scoped
 from headrace.model.topics import START_LANES
-from headrace.operations.runs import RunFilter, UnreadMail
-from headrace.operations.timeline import Span
-from headrace.web.contract import Body, CurrentRequest, Cursor, Filter, Name, PageSize, Routes, Segment, Wait, null
+from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment, Wait, null
 from headrace.web.paths import API, to_segment
 from headrace.web.problems import ProblemError, answer
 from headrace.web.request import ApiRequest, checked
@@ -41,6 +39,7 @@ class StartRun(Body):
     key: Annotated[Name, Meta(description="The Kafka key, in place of the run id")] | None = None
     at: Annotated[datetime, Meta(tz=True, description="Start no earlier than this")] | None = None
     deadline: Annotated[float, Meta(gt=0, description="Seconds until the run is stopped")] | None = None
+    tags: Tags | None = None
 
 
 class Started(msgspec.Struct):
@@ -83,34 +82,6 @@ async def start_run(request: CurrentRequest, workspace: Segment, wait: Wait = 0)
     if head is not None and head.status.finished:
         return answer(await _run(request, head))
     return _accepted(Started(workspace, run_id, head.status if head else Status.UNKNOWN))
-
-
-async def _listing(
-    workflow: Filter = None,
-    status: Annotated[list[Status] | None, Query()] = None,
-    error_code: Filter = None,
-    since: AwareDatetime | None = None,
-) -> RunFilter:
-    return RunFilter(None, workflow, status or (), error_code, since)
-
-
-Listing = Annotated[RunFilter, Depends(_listing)]
-
-
-@routes.add("GET /workspaces/{workspace}/runs", {200: Page[RunDescription]})
-async def list_runs(
-    request: CurrentRequest, workspace: Segment, where: Listing, limit: PageSize = 50, cursor: Cursor = None
-) -> Response:
-    """List a workspace's runs, newest first."""
-    return answer(await request.operations.runs.list(replace(where, workspace=workspace), limit=limit, cursor=cursor))
-
-
-@routes.add("GET /runs", {200: Page[RunDescription]})
-async def list_all_runs(
-    request: CurrentRequest, where: Listing, limit: PageSize = 50, cursor: Cursor = None
-) -> Response:
-    """List the runs of every workspace, newest first."""
-    return answer(await request.operations.runs.list(where, limit=limit, cursor=cursor))
 
 
 @routes.add(f"GET {RUN}", {200: Run})
@@ -159,6 +130,7 @@ async def _start(request: ApiRequest, workspace: str) -> str:
         input=checked(body.input, "input"),
         at=body.at,
         deadline=body.deadline,
+        tags=body.tags or None,
     )
     await request.services.sender.send(request.connection.outgoing(START_LANES[body.lane], body.key or run_id, start))
     return run_id

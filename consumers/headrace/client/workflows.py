@@ -8,6 +8,7 @@ from datetime import datetime
 
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
+from headrace.client.limits import read_policy
 from headrace.client.results import (
     BulkResult,
     Page,
@@ -17,14 +18,12 @@ from headrace.client.results import (
     no_progress,
     to_cursor,
 )
+from headrace.client.runs import RunFilter, cancel_held, walk
 from headrace.model.controls import FOREVER, Control, workflow_id
-from headrace.model.durations import Duration, to_ms
+from headrace.model.durations import Duration, seconds_since, to_ms
 from headrace.model.errors import BadInput, Code
 from headrace.model.payloads import check_name
 from headrace.model.runs import OPEN, Failure, Status
-from headrace.operations.backlog import seconds_since
-from headrace.operations.limits import read_policy
-from headrace.operations.runs import RunFilter, cancel_held, walk
 from headrace.store.counts import CAP
 from headrace.store.database import Document
 from headrace.store.listing import Listing, Selection

@@ -1,12 +1,8 @@
 """Listing and showing runs, and cancelling or retrying many."""
 
-import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
-
-from msgspec import Raw
 
 from headrace.client.connection import Connection, new_id
 from headrace.client.description import RunDescription, describe
@@ -21,18 +17,14 @@ from headrace.client.results import (
     to_cursor,
 )
 from headrace.client.retry import retry_all
+from headrace.client.run_detail import RunDetail, read_detail
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code
-from headrace.model.journal import Ended
 from headrace.model.messages import DEFAULT_WORKSPACE, Cancel
-from headrace.model.runs import OPEN, Failure, Head, Status, order_at, scoped
+from headrace.model.runs import OPEN, Failure, Head, Status, order_at
 from headrace.model.topics import CONTROL
-from headrace.operations.timeline import Span, timeline
 from headrace.store.listing import STORED, Listing, Selection
 
-_ENTRIES_SHOWN = 1000
-_CHILDREN_SHOWN = 200
-_MAIL_SHOWN = 20
 _AT_ONCE = 500
 _CANCELLED = Failure(Code.CANCELLED.value, "The run was cancelled")
 
@@ -60,26 +52,6 @@ class RunFilter:
         return Selection(self.workspace, self.workflow, statuses, self.error_code, after)
 
 
-@dataclass(frozen=True)
-class UnreadMail:
-    kind: str
-    name: str
-    id: str
-
-
-@dataclass(frozen=True)
-class RunDetail:
-    run: RunDescription
-    input: Any = None
-    result: Any = None
-    timeline: list[Span] = field(default_factory=list)
-    # The journal is longer, and the timeline and the children are those of its end.
-    truncated: bool = False
-    children: list[RunDescription] = field(default_factory=list)
-    unread: list[UnreadMail] = field(default_factory=list)
-    more_unread: bool = False
-
-
 class RunOperations:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -97,28 +69,7 @@ class RunOperations:
         return Page([describe(head) for head in heads], to_cursor(rest.before) if rest else None)
 
     async def show(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> RunDetail:
-        """Describe a run in full. One that is not stored has the status UNKNOWN, and may have mail."""
-        key = scoped(payloads.check_name(workspace, "`workspace`"), payloads.check_name(run_id, "`run_id`"))
-        # The head is read before the journal, so that the journal of a run that has ended is sure to hold its ending.
-        head = await self._store.heads.get(key)
-        (pages, whole), letters = await asyncio.gather(
-            self._listing.history(key, _ENTRIES_SHOWN), self._listing.unread(key, _MAIL_SHOWN + 1)
-        )
-        entries = [entry for page in pages for entry in page.entries]
-        ending = next((entry for entry in reversed(entries) if isinstance(entry, Ended)), None)
-        spans = timeline(entries[-_ENTRIES_SHOWN:])
-        child_ids = list(dict.fromkeys(span.child_id for span in spans if span.child_id))
-        children = await self._listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
-        return RunDetail(
-            run=describe(head) if head else RunDescription(workspace, run_id, Status.UNKNOWN),
-            input=_value(head.input) if head else None,
-            result=_value(ending.result) if head and ending and head.status is Status.COMPLETED else None,
-            timeline=spans,
-            truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
-            children=[describe(child) for child in sorted(children, key=lambda child: child.order)],
-            unread=[UnreadMail(letter.kind, letter.name, letter.id) for letter in letters[:_MAIL_SHOWN]],
-            more_unread=len(letters) > _MAIL_SHOWN,
-        )
+        return await read_detail(self._connection, workspace, run_id)
 
     async def count(self, where: RunFilter, among: Sequence[Status] = STORED, *, limit: int = 0) -> int:
         """Count the matching runs. It is exact unless `limit` stops it, and so is slow for a large count."""
@@ -175,11 +126,3 @@ async def cancel_held(connection: Connection, heads: Sequence[Head], why: Failur
         return set(keys)
     stored = await store.heads.peek(keys, ("status",))
     return {key for key, head in stored.items() if head["status"] == Status.CANCELLED}
-
-
-def _value(data: bytes | Raw) -> Any:
-    """Decode a payload for display. JSON that Python cannot hold, such as 1e999, is shown as its text."""
-    try:
-        return payloads.decode(data)
-    except BadInput:
-        return bytes(data).decode(errors="replace")

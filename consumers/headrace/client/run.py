@@ -1,0 +1,44 @@
+"""The blocking handle on one run."""
+
+from typing import Generic, TypeVar
+
+from headrace.client.async_run import AsyncRun
+from headrace.client.blocking import Blocking, blocking
+from headrace.model.durations import Duration
+
+Result = TypeVar("Result")
+
+
+class Run(Blocking, Generic[Result]):
+    """A handle on one run."""
+
+    __slots__ = ()
+    _wrapped: AsyncRun[Result]
+
+    def __repr__(self) -> str:
+        return repr(self._wrapped)
+
+    @property
+    def run_id(self) -> str:
+        return self._wrapped.run_id
+
+    id = run_id
+
+    @property
+    def workspace(self) -> str:
+        return self._wrapped.workspace
+
+    def result(self, timeout: Duration | None = None) -> Result:
+        """Wait for the run to end, and return its result.
+
+        Raises RunFailed if it failed or was cancelled, and TimeoutError if it has not ended in time.
+        """
+        return self._runner.call(self._wrapped.result(timeout))
+
+    describe = blocking(AsyncRun.describe)
+    signal = blocking(AsyncRun.signal)
+    update = blocking(AsyncRun.update)
+    query = blocking(AsyncRun.query)
+    state = blocking(AsyncRun.state)
+    cancel = blocking(AsyncRun.cancel)
+    retry = blocking(AsyncRun.retry)

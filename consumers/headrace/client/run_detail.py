@@ -1,0 +1,74 @@
+"""One run in full, for `headrace runs show` and the console."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw
+
+from headrace.client.connection import Connection
+from headrace.client.description import RunDescription, describe
+from headrace.client.timeline import Span, timeline
+from headrace.model import payloads
+from headrace.model.errors import BadInput
+from headrace.model.journal import Ended
+from headrace.model.runs import Status, scoped
+from headrace.store.listing import Listing
+
+_ENTRIES_SHOWN = 1000
+_CHILDREN_SHOWN = 200
+_MAIL_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class UnreadMail:
+    kind: str
+    name: str
+    id: str
+
+
+@dataclass(frozen=True)
+class RunDetail:
+    run: RunDescription
+    input: Any = None
+    result: Any = None
+    timeline: list[Span] = field(default_factory=list)
+    # The journal is longer, and the timeline and the children are those of its end.
+    truncated: bool = False
+    children: list[RunDescription] = field(default_factory=list)
+    unread: list[UnreadMail] = field(default_factory=list)
+    more_unread: bool = False
+
+
+async def read_detail(connection: Connection, workspace: str, run_id: str) -> RunDetail:
+    """Describe a run in full. One that is not stored has the status UNKNOWN, and may have mail."""
+    listing = Listing(connection.store.database)
+    key = scoped(payloads.check_name(workspace, "`workspace`"), payloads.check_name(run_id, "`run_id`"))
+    # The head is read before the journal, so that the journal of a run that has ended is sure to hold its ending.
+    head = await connection.store.heads.get(key)
+    (pages, whole), letters = await asyncio.gather(
+        listing.history(key, _ENTRIES_SHOWN), listing.unread(key, _MAIL_SHOWN + 1)
+    )
+    entries = [entry for page in pages for entry in page.entries]
+    ending = next((entry for entry in reversed(entries) if isinstance(entry, Ended)), None)
+    spans = timeline(entries[-_ENTRIES_SHOWN:])
+    child_ids = list(dict.fromkeys(span.child_id for span in spans if span.child_id))
+    children = await listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
+    return RunDetail(
+        run=describe(head) if head else RunDescription(workspace, run_id, Status.UNKNOWN),
+        input=_value(head.input) if head else None,
+        result=_value(ending.result) if head and ending and head.status is Status.COMPLETED else None,
+        timeline=spans,
+        truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
+        children=[describe(child) for child in sorted(children, key=lambda child: child.order)],
+        unread=[UnreadMail(letter.kind, letter.name, letter.id) for letter in letters[:_MAIL_SHOWN]],
+        more_unread=len(letters) > _MAIL_SHOWN,
+    )
+
+
+def _value(data: bytes | Raw) -> Any:
+    """Decode a payload for display. JSON that Python cannot hold, such as 1e999, is shown as its text."""
+    try:
+        return payloads.decode(data)
+    except BadInput:
+        return bytes(data).decode(errors="replace")
