@@ -14,6 +14,7 @@ from headrace.cli.common import print_json, print_note, settings
 from headrace.client.async_run import AsyncRun
 from headrace.client.blocking import LoopThread
 from headrace.client.connection import Connection
+from headrace.client.filters import parse_tags
 from headrace.client.results import MAX_PAGE, BulkResult, Page, Progress, no_progress
 from headrace.model import payloads
 from headrace.model.durations import parse_duration
@@ -76,6 +77,10 @@ def seconds(text: str, option: str) -> float:
         return parse_duration(text)
     except ValueError as error:
         raise BadInput(Code.INVALID_INPUT, f"{option}: {error}") from None
+
+
+def tags_of(given: list[str] | None) -> dict[str, str]:
+    return parse_tags(given or (), "--tag", "=")
 
 
 def fields(value: Any) -> dict[str, Any]:

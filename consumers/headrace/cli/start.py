@@ -8,10 +8,11 @@ import typer
 from msgspec import Raw
 
 from headrace.cli.common import ConfigOption, JsonOption, print_json
-from headrace.cli.operating import Session, WorkspaceOption, seconds, session
+from headrace.cli.operating import Session, WorkspaceOption, seconds, session, tags_of
 from headrace.cli.start_many import start_from
 from headrace.client.connection import new_id
 from headrace.model.errors import BadInput, Code, RunFailed
+from headrace.model.features import Feature
 from headrace.model.messages import DEFAULT_WORKSPACE, Start
 from headrace.model.payloads import NULL, check_name
 from headrace.model.text import visible
@@ -44,6 +45,9 @@ def start(
     lane: Annotated[
         LaneChoice | None, typer.Option(case_sensitive=False, help="By default main, or batch with --from.")
     ] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A tag to find it by. It may be repeated.")
+    ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the result, or with --from for counts.")] = False,
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="With --wait, give up after this.")] = None,
     json: JsonOption = False,
@@ -59,14 +63,17 @@ def start(
         if clash:
             raise BadInput(Code.INVALID_INPUT, message)
     timeout_seconds = None if timeout is None else seconds(timeout, "--timeout")
+    tags = tags_of(tag) or None
     if source is not None:
-        bulk = BulkStart(workflow, workspace, START_LANES[lane or LaneChoice.batch], id_field, id or "")
+        bulk = BulkStart(workflow, workspace, START_LANES[lane or LaneChoice.batch], id_field, id or "", tags)
         start_from(config, bulk, None if source == "-" else Path(source), wait=wait, timeout=timeout_seconds, json=json)
         return
     run_id = new_id() if id is None else check_name(id, "--id")
     data = NULL if input is None else parse_json(input, "--input")
-    message_out = Start(workspace=workspace, workflow=workflow, run_id=run_id, input=Raw(data))
+    message_out = Start(workspace=workspace, workflow=workflow, run_id=run_id, input=Raw(data), tags=tags)
     with session(config) as on:
+        if tags:
+            on.call(on.connection.require(Feature.TAGS))
         on.call(on.connection.send([on.connection.outgoing(START_LANES[lane or LaneChoice.main], run_id, message_out)]))
         if wait:
             _wait(on, run_id, workspace, timeout_seconds, json)

@@ -17,7 +17,8 @@ import typer
 from headrace.cli.common import print_json, print_note, print_table
 from headrace.cli.operating import Session, counted, progress_bar, session
 from headrace.engine.rules.admission import REMEDIES
-from headrace.model.errors import BadInput, Code, Unavailable
+from headrace.model.errors import BadInput, Code, Refused, Unavailable
+from headrace.model.features import Feature
 from headrace.model.records import Outgoing
 from headrace.model.runs import Status, scoped
 from headrace.operations.bulk_start import BulkStart
@@ -44,12 +45,14 @@ def start_from(
         with progress_bar("send", total) as progress:
             try:
                 for chunk in _chunks(bulk.records(text), paused):
+                    if bulk.tags:
+                        on.call(on.connection.require(Feature.TAGS))
                     on.call(on.connection.send(chunk))
                     if wait:
                         ids.write(msgspec.json.Encoder().encode_lines([(each.key or b"").decode() for each in chunk]))
                     sent += len(chunk)
                     progress(len(chunk))
-            except (BadInput, Unavailable, KeyboardInterrupt):
+            except (BadInput, Refused, Unavailable, KeyboardInterrupt):
                 print_note(f"Stopped after {counted(sent, 'start')}. Repeating the command starts none of them twice.")
                 raise
         if not wait:

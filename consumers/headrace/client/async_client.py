@@ -1,6 +1,6 @@
 """The client for asyncio programs."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -16,8 +16,10 @@ from headrace.client.rows import AsyncRows
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code
+from headrace.model.features import Feature
 from headrace.model.messages import DEFAULT_WORKSPACE, Start
 from headrace.model.settings import Settings, load_settings
+from headrace.model.tags import check_tags
 from headrace.model.topics import CONTROL, START_LANES
 from headrace.sdk.codec import encode
 from headrace.sdk.context import Context
@@ -38,6 +40,7 @@ class StartOptions(TypedDict, total=False):
     at: datetime | None
     deadline: Duration | None
     signal: tuple[str, Any] | None
+    tags: Mapping[str, str] | None
 
 
 class AsyncClient:
@@ -104,10 +107,12 @@ class AsyncClient:
         at: datetime | None = None,
         deadline: Duration | None = None,
         signal: tuple[str, Any] | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> AsyncRun[Any]:
         """Start a run, and return its handle once Kafka has the start. A run id that exists starts nothing.
 
         `signal`, a name and a payload, is sent to the run whether this call starts it or it exists already.
+        `tags` are up to 16 names with text, by which `runs.list` finds the run.
         """
         if at is not None and at.tzinfo is None:
             raise BadInput(Code.INVALID_MESSAGE, "`at` needs a time zone, such as tzinfo=UTC")
@@ -117,10 +122,13 @@ class AsyncClient:
         expected = Expected.of(workflow)
         start = _start(expected, input, workspace, run_id, current_chain())
         start.at, start.deadline = at, None if deadline is None else to_seconds(deadline)
+        start.tags = _checked(tags)
         connection = self._connection
         records = [connection.outgoing(_topic(lane), key or run_id, start)]
         if signal is not None:
             records.append(connection.outgoing(CONTROL, run_id, signal_message(workspace, run_id, *signal, None)))
+        if start.tags:
+            await connection.require(Feature.TAGS)
         await connection.send(records)
         return AsyncRun(connection, workspace, run_id, expected)
 
@@ -135,18 +143,30 @@ class AsyncClient:
         workspace: str = DEFAULT_WORKSPACE,
         run_ids: Iterable[str] | None = None,
         lane: StartLane = "main",
+        tags: Mapping[str, str] | Callable[[Input], Mapping[str, str]] | None = None,
     ) -> list[AsyncRun[Result]]:
-        """Start a run per input, in bulk. Give `run_ids` to make it safe to repeat after an error."""
+        """Start a run per input, in bulk. Give `run_ids` to make it safe to repeat after an error.
+
+        `tags` are those of every run, or a function that gives them for an input.
+        """
         connection, expected, topic, chain = self._connection, Expected.of(workflow), _topic(lane), current_chain()
         outgoing, batch = connection.outgoing, new_id()
+        shared = None if callable(tags) else _checked(tags)
         if run_ids is None:
             pairs = ((f"{batch}-{index}", input) for index, input in enumerate(inputs))
         else:
             pairs = (pair for pair in zip(run_ids, inputs, strict=True))
         runs: list[AsyncRun[Result]] = []
         while chunk := list(islice(pairs, _SEND_AT_ONCE)):
-            starts = (_start(expected, input, workspace, run_id, chain) for run_id, input in chunk)
-            await connection.send([outgoing(topic, str(start.run_id), start) for start in starts])
+            records, tagged = [], False
+            for run_id, input in chunk:
+                start = _start(expected, input, workspace, run_id, chain)
+                start.tags = _checked(tags(input)) if callable(tags) else shared
+                tagged = tagged or start.tags is not None
+                records.append(outgoing(topic, run_id, start))
+            if tagged:
+                await connection.require(Feature.TAGS)
+            await connection.send(records)
             runs += [AsyncRun(connection, workspace, run_id, expected) for run_id, _ in chunk]
         return runs
 
@@ -156,6 +176,10 @@ def _start(expected: Expected, input: Any, workspace: str, run_id: str, cause: t
     data = encode(input, "the input", expected.definition.codecs[0] if expected.definition else None)
     types = payloads.types_of(data)
     return Start(workspace=workspace, workflow=expected.name, run_id=run_id, input=Raw(data), cause=cause, types=types)
+
+
+def _checked(tags: Mapping[str, str] | None) -> dict[str, str] | None:
+    return None if tags is None else check_tags(tags) or None
 
 
 def _topic(lane: str) -> str:

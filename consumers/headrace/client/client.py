@@ -1,6 +1,6 @@
 """The blocking client. It is the asyncio client, on a thread of its own."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -97,9 +97,18 @@ class Client(Blocking):
         workspace: str = DEFAULT_WORKSPACE,
         run_ids: Iterable[str] | None = None,
         lane: StartLane = "main",
+        tags: Mapping[str, str] | Callable[[Input], Mapping[str, str]] | None = None,
     ) -> list[Run[Result]]:
-        """Start a run per input, in bulk. Give `run_ids` to make it safe to repeat after an error."""
+        """Start a run per input, in bulk. Give `run_ids` to make it safe to repeat after an error.
+
+        `tags` are those of every run, or a function that gives them for an input.
+        """
         # The iterators are read on the caller's thread, because one that blocks would stall every caller's event loop.
         ids = None if run_ids is None else list(run_ids)
-        starting = self._wrapped.start_many(workflow, list(inputs), workspace=workspace, run_ids=ids, lane=lane)
+        listed = list(inputs)
+        if callable(tags):
+            # The function is called here too. Its answers are then handed out in the order of the inputs.
+            answers = iter([tags(each) for each in listed])
+            tags = lambda _: next(answers)  # noqa: E731
+        starting = self._wrapped.start_many(workflow, listed, workspace=workspace, run_ids=ids, lane=lane, tags=tags)
         return [Run(self._runner, run) for run in self._runner.call(starting)]

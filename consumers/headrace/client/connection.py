@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, cast
 
 from headrace.broker.ports import Broker
 from headrace.client.endings import RunEndings
+from headrace.client.fleet_features import FleetFeatures
 from headrace.client.waiters import Waiters
 from headrace.model.errors import BadInput, Code, ConfigError, SendDenied, Unavailable
+from headrace.model.features import Feature
 from headrace.model.messages import Message, RowMessage, encode_message
 from headrace.model.records import Outgoing, Position, SendFailure
 from headrace.model.runs import Stamps
@@ -45,6 +47,7 @@ class Connection:
         self.stamps = Stamps(secrets.token_hex(5))
         self.counts = RunCounts(database)
         self.send_seconds = _SEND_SECONDS
+        self._features = FleetFeatures(self.store)
         self._prepared = False
         self._lanes_seen: set[str] = set()
         self._creating = asyncio.Lock()
@@ -70,6 +73,10 @@ class Connection:
         """Sync the clock and, the first time, make the indexes. Call it before a write that may be the first."""
         await (self.store.database.sync_clock() if self._prepared else self.store.prepare())
         self._prepared = True
+
+    async def require(self, feature: Feature) -> None:
+        """Raise Refused while a live worker lacks the feature. Call it before writing that form; it is cached."""
+        await self._features.require(feature)
 
     async def send(self, records: Sequence[Outgoing]) -> None:
         """Send records, and wait until Kafka has acknowledged them all. Raises if any failed."""
@@ -125,6 +132,7 @@ class Connection:
             return self._were_missing
 
     async def close(self) -> None:
+        await self._features.close()
         await self.waiters.close()
         await self.broker.close()
         await self.store.database.close()

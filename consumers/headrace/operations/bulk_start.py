@@ -28,6 +28,7 @@ class BulkStart:
     id_field: str | None = None
     # Goes into the ids that come from content, so that the same lines can be started anew.
     name: str = ""
+    tags: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         payloads.check_name(self.workflow, "the workflow's name")
@@ -53,7 +54,9 @@ class BulkStart:
                 data, index = parse_json(line, "the input"), index + 1
                 content.update(data + b"\n")
                 run_id = f"{index}-{content.hexdigest()}" if self.id_field is None else _run_id(data, self.id_field)
-                start = Start(workspace=self.workspace, workflow=self.workflow, run_id=run_id, input=Raw(data))
+                start = Start(
+                    workspace=self.workspace, workflow=self.workflow, run_id=run_id, input=Raw(data), tags=self.tags
+                )
                 value = encode_message(start)
             except BadInput as error:
                 raise BadInput(error.code, f"line {number}: {error.message}") from None
