@@ -62,7 +62,7 @@ DEAD_LETTER_HEADERS = {
 }
 _NAME = {"minLength": 1, "maxLength": MAX_NAME_BYTES}
 _ONE_ROW = ("row_id", "event", "row", "before")
-_NAMES = ("workspace", "workflow", "worksheet", "run_id", "row_id", "name", "id")
+_NAMES = ("workspace", "workflow", "worksheet", "run_id", "row_id", "name", "id", "origin")
 
 
 def _object(kind: type) -> Schema:

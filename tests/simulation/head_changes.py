@@ -10,7 +10,7 @@ _STATE = {
     name
     for row in TABLE.values()
     for name in (*getattr(row, "sets", ()), *getattr(row, "increments", ()), *getattr(row, "unsets", ()))
-} - {"v", "epoch", "attempt", "mail", "lane"}
+} - {"v", "epoch", "attempt", "mail", "lane", "tags"}
 
 
 class RecordedHeads(MemoryCollection):

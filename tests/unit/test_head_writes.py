@@ -3,7 +3,7 @@
 import asyncio
 
 from headrace.model.records import Position
-from headrace.model.runs import CANCELLED, Head, Parked, Status, Unclaim
+from headrace.model.runs import CANCELLED, Head, Ongoing, Parked, SlowStep, Status, Unclaim
 from headrace.store import transitions
 from headrace.store.schema import RUNS
 from headrace.store.store import Store
@@ -50,6 +50,10 @@ async def a_long_life(store):
     yield "SET_WAITING_FOR"
     await heads.set_waiting_for([(head, None)])
     yield "CLEAR_WAITING_FOR"
+    await heads.set_progress([(head, Ongoing(head.epoch, (SlowStep("pack#1", "", 1, 5),)))], [])
+    yield "SET_ONGOING"
+    await heads.set_progress([], [(head, ("customer=amy",))])
+    yield "SET_TAGS"
     await heads.hand_back("me")
     yield "HAND_BACK"
     await claim()

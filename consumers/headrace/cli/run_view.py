@@ -1,6 +1,7 @@
 """Runs, as text for a terminal."""
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -8,11 +9,16 @@ from headrace.cli.common import format_table, print_object
 from headrace.cli.operating import age, fields, when
 from headrace.client.description import RunDescription
 from headrace.client.run_detail import RunDetail
+from headrace.client.shown import encode_exactly
 from headrace.client.timeline import Span
 from headrace.model.runs import Failure
+from headrace.model.text import visible, visible_lines
 
 _BAR = 24
 _CHARACTERS_SHOWN = 500
+_VALUE_SHOWN = 80
+_TRACEBACKS_SHOWN = 3
+_TITLES = {"retries": "operator retries", "origin_step": "forked at", "rerun_ids": "forks and restarts"}
 
 
 def summary(run: RunDescription) -> dict[str, object]:
@@ -30,38 +36,88 @@ def summary(run: RunDescription) -> dict[str, object]:
 def print_detail(detail: RunDetail) -> None:
     run = detail.run
     shown = {name: when(value) if isinstance(value, datetime) else value for name, value in fields(run).items()}
-    shown["error"] = run.error and _failure(run.error)
+    shown |= {
+        "attempt": None,
+        "retries": run.retries or None,
+        "error": run.error and _failure(run.error),
+        "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
+        "awaits_signals": ", ".join(run.awaits_signals),
+        "rerun_ids": ", ".join(run.rerun_ids),
+        "cannot be retried": detail.no_retry,
+    }
     for name, value in (("input", detail.input), ("result", detail.result)):
         shown[name] = None if value is None else _short(json.dumps(value, ensure_ascii=False))
-    print_object({name.replace("_", " "): value for name, value in shown.items() if value is not None})
+    titles = _TITLES | {"origin_id": "forked from" if run.origin_step else "restart of"}
+    print_object(
+        {titles.get(name, name.replace("_", " ")): value for name, value in shown.items() if value not in (None, "")}
+    )
     _section("Timeline (its last part)" if detail.truncated else "Timeline", _timeline(detail.timeline))
-    failures = [
-        {"call": span.call, "attempt": each.attempt, "at": when(each.ended), "error": _short(_failure(each.error))}
-        for span in detail.timeline
-        for each in span.failures
-    ]
-    _section("Failures", failures)
+    failures = [(span, each) for span in detail.timeline for each in span.failures]
+    _section(
+        "Failed attempts",
+        [
+            {"call": span.call, "attempt": each.attempt, "at": when(each.ended), "error": _short(_failure(each.error))}
+            for span, each in failures
+        ],
+    )
     _section("Children", [summary(child) for child in detail.children])
-    _section("Unread mail (the first)" if detail.more_unread else "Unread mail", [fields(e) for e in detail.unread])
+    _section(
+        "Unread mail (the first)" if detail.more_unread else "Unread mail",
+        [{"kind": e.kind, "name": e.name, "id": e.id, "payload": _value(e.payload, e.preview)} for e in detail.unread],
+    )
+    _print_tracebacks(detail)
+
+
+def _print_tracebacks(detail: RunDetail) -> None:
+    """Each that differs, once. The run's own comes last, and begins with that of the attempt which failed it."""
+    last = detail.run.error.traceback if detail.run.error else ""
+    titles: dict[str, str] = {}
+    for span in detail.timeline:
+        titles |= {each.error.traceback: f"attempt {each.attempt} of {span.call}" for each in span.failures}
+        titles |= {span.error.traceback: f"the {span.kind} {span.name}"} if span.error else {}
+    earlier = [(text, title) for text, title in titles.items() if text not in last][-_TRACEBACKS_SHOWN:]
+    for text, title in [*earlier, (last, "the run")]:
+        if text:
+            print(f"\n{visible(f'Where {title} failed')}\n{textwrap.indent(visible_lines(text), '  ')}")
 
 
 def _timeline(spans: Sequence[Span]) -> list[dict[str, object]]:
     now = datetime.now(UTC)
     times = [((span.started or now).timestamp(), (span.ended or now).timestamp()) for span in spans]
-    first = min((start for start, _ in times), default=0)
-    scale = (_BAR - 1) / max(max((end for _, end in times), default=0) - first, 0.001)
+    own = [pair for span, pair in zip(spans, times, strict=True) if not span.reused]
+    first = min((start for start, _ in own), default=0)
+    scale = (_BAR - 1) / max(max((end for _, end in own), default=0) - first, 0.001)
+
+    def bar(start: float, end: float) -> str:
+        return " " * min(int((start - first) * scale), _BAR - 1) + "=" * max(1, round((end - start) * scale))
+
     return [
         {
             "kind": span.kind,
             "name": span.name,
+            "call": span.call if span.kind in ("step", "child") else None,
             "status": f"{span.status} until {when(span.until)}" if span.until else span.status,
             "attempts": span.attempts if span.kind == "step" else None,
-            "start": f"+{age(start - first)}",
-            "took": age(max(end - start, 0)) if span.call else None,
-            "": "|" + (" " * min(int((start - first) * scale), _BAR - 1) + "=" * max(1, round((end - start) * scale))),
+            "start": "reused" if span.reused else f"+{age(start - first)}",
+            "took": age(max(end - start, 0)) if span.call or span.kind == "queued" else None,
+            "": "|" + ("" if span.reused else bar(start, end)),
+            "value": _outcome(span),
         }
         for span, (start, end) in zip(spans, times, strict=True)
     ]
+
+
+def _outcome(span: Span) -> str | None:
+    if span.id is not None:
+        payload = _value(span.payload, span.preview)
+        return _short(f"{payload} ({_failure(span.error)})") if span.error else payload
+    has_result = span.kind in ("step", "child") and span.status == "completed" and not span.detached
+    return _value(span.result, span.preview) if has_result else None
+
+
+def _value(value: object, preview: str | None) -> str:
+    text = preview or encode_exactly(value).decode()
+    return text if len(text) <= _VALUE_SHOWN else f"{text[:_VALUE_SHOWN]}..."
 
 
 def _section(title: str, rows: Sequence[Mapping[str, object]]) -> None:

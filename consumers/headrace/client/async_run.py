@@ -7,13 +7,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Raw
 
+from headrace.client import repair
 from headrace.client.connection import Connection, new_id
-from headrace.client.description import RunDescription, describe
+from headrace.client.description import FullRunDescription, describe_fully
 from headrace.client.endings import RunEnding
 from headrace.client.retry import retry
+from headrace.client.run_detail import plain_or_text, read_detail
+from headrace.client.timeline import Span
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
-from headrace.model.errors import Code, Refused, Rejected, RunFailed, Unavailable
+from headrace.model.errors import BadInput, Code, Refused, Rejected, RunFailed, Unavailable
 from headrace.model.messages import Cancel, Message, Query, Signal, Update
 from headrace.model.runs import Head, Status, scoped
 from headrace.model.topics import CONTROL
@@ -21,12 +24,14 @@ from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
 from headrace.sdk.codec import Codec, encode, plain_if_possible
 from headrace.sdk.entities import EntityShape, handler_of
 from headrace.store.inbox import mail_id
-from headrace.store.saved_state import read_saved_state
+from headrace.store.saved_state import read_state
 
 Result = TypeVar("Result")
 Handler = str | Callable[..., Any]
 _NOT_ENDED = RunEnding()[:3]
 _LAST_LOOK_SECONDS = 2
+# None is an input like any other.
+SAME_INPUT: Any = ...
 
 
 class Expected(NamedTuple):
@@ -104,9 +109,20 @@ class AsyncRun(Generic[Result]):
                 f"The id {self.run_id} is taken by a run of {ending.workflow}, so no {self._expected.name} started",
             )
 
-    async def describe(self) -> RunDescription:
-        head = await self._connection.store.heads.get(self._key)
-        return describe(head) if head else RunDescription(self.workspace, self.run_id, Status.UNKNOWN)
+    async def describe(self) -> FullRunDescription:
+        """Where the run stands, with its input and its error's traceback. One that is not stored is UNKNOWN."""
+        store = self._connection.store
+        if (head := await store.heads.get(self._key)) is None:
+            return FullRunDescription(self.workspace, self.run_id, Status.UNKNOWN)
+        input = plain_or_text(head.input)
+        if (codec := self._input_codec(head)) is not None:
+            with suppress(BadInput):
+                input = codec.decode(head.input, head.types)
+        return await describe_fully(store, head, input)
+
+    async def timeline(self) -> list[Span]:
+        """What the run has done and is doing, in order, with values as plain JSON. Of a long run, it is the end."""
+        return (await read_detail(self._connection, self.workspace, self.run_id)).timeline
 
     async def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> None:
         """Send a signal, and return once Kafka has it. It is delivered once per `id`, and may precede the run."""
@@ -130,16 +146,12 @@ class AsyncRun(Generic[Result]):
                 await asyncio.sleep(0.05)
             return await self._ask(Query, name, arg, None, None)
 
-    async def state(self) -> dict[str, Any] | None:
-        """Read an entity's saved fields straight from storage. It gives None until the entity has saved any."""
-        _, saved = await read_saved_state(self._connection.store, self._key)
-        if saved is None or not saved.entity:
-            return None
-        data = payloads.with_types(saved.data, saved.types)
-        fields: dict[str, Any] = self._as_wanted(
-            (self._shape.fields if self._shape else payloads.decode)(data), data, "the state"
-        )
-        return fields
+    async def state(self) -> Any:
+        """Read an entity's saved fields, or what a workflow last gave to `ctx.set_state`. None until there is any."""
+        data, of_entity = await read_state(self._connection.store, self._key)
+        if data is None or not (of_entity and self._shape):
+            return None if data is None else payloads.decode(data)
+        return self._as_wanted(self._shape.fields(data), data, "the state")
 
     async def cancel(self, *, force: bool = False) -> None:
         """Ask for the run to be cancelled, and return once Kafka has the request. `force` skips its clean-up."""
@@ -148,6 +160,29 @@ class AsyncRun(Generic[Result]):
     async def retry(self) -> None:
         """Go on from the step that failed. Raises Refused, with the reason, if that cannot be."""
         await retry(self._connection.store, await self._head())
+
+    async def fork(self, from_step: str, *, run_id: str | None = None) -> "AsyncRun[Result]":
+        """Start a new run on today's code, which reuses the results from before a call such as "charge#1".
+
+        Repeating it starts nothing more, unless it is given a new `run_id`. Raises Refused if a result that it would
+        reuse may have been compensated, and BadInput if the run has no such call.
+        """
+        rerun = await repair.fork(self._connection, await self._head(), from_step, run_id)
+        return AsyncRun(self._connection, self.workspace, rerun.run_id, self._expected)
+
+    async def restart(self, *, input: Any = SAME_INPUT, run_id: str | None = None) -> "AsyncRun[Result]":
+        """Start a new run of the same workflow, which reuses nothing.
+
+        Repeating it starts nothing more, unless it is given a new `run_id`, or another `input` and no `run_id`.
+        """
+        head = await self._head()
+        data = None if input is SAME_INPUT else encode(input, "the input", self._input_codec(head))
+        rerun = await repair.restart(self._connection, head, data, run_id)
+        return AsyncRun(self._connection, self.workspace, rerun.run_id, self._expected)
+
+    def _input_codec(self, head: Head) -> Codec | None:
+        definition = self._expected and self._expected.definition
+        return definition.codecs[0] if definition and definition.name == head.workflow else None
 
     @property
     def _key(self) -> str:

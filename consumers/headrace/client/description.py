@@ -1,14 +1,21 @@
 """A run as callers see it."""
 
-from dataclasses import dataclass, field
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any
+
+import msgspec
 
 from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
-from headrace.model.runs import Failure, Head, Status
+from headrace.model.runs import Failure, Head, Ongoing, Status, without_traceback
 from headrace.model.tags import from_stored
+from headrace.store.store import Store
 
+_RERUNS_LISTED = 100
 _LAST_MS = 253_402_300_799_000
 
 
@@ -19,7 +26,7 @@ class RunDescription:
     status: Status
     workflow: str | None = None
     version: int | None = None
-    # The delivery attempt. It rises when a worker dies, and goes back to 1 once the run has got past that.
+    # The first release's name for `delivery`.
     attempt: int = 1
     # Why an unfinished run is not executing now.
     waiting_for: str | None = None
@@ -32,11 +39,28 @@ class RunDescription:
     reason: str | None = None
     phase: str | None = None
     parent_id: str | None = None
+    # How often an operator has retried it.
     retries: int = 0
     created: datetime | None = None
     due: datetime | None = None
     ended: datetime | None = None
     tags: dict[str, str] = field(default_factory=dict, hash=False)
+    # It rises when a worker dies with the run, and goes back to 1 once the run has got past that.
+    delivery: int = 1
+    # The signals that it waits for now, or that an entity has handlers for.
+    awaits_signals: tuple[str, ...] = ()
+    # The run that it is a fork or a restart of and, for a fork, the call that it was forked at.
+    origin_id: str | None = None
+    origin_step: str | None = None
+
+
+@dataclass(frozen=True)
+class FullRunDescription(RunDescription):
+    """One run, with what lists leave out. Its `error` has a `traceback`."""
+
+    input: Any = field(default=None, hash=False)
+    # Its forks and restarts, oldest first: the latest hundred.
+    rerun_ids: tuple[str, ...] = ()
 
 
 def as_datetime(time_ms: int | None) -> datetime | None:
@@ -44,6 +68,7 @@ def as_datetime(time_ms: int | None) -> datetime | None:
 
 
 def describe(head: Head) -> RunDescription:
+    ongoing = ongoing_of(head)
     return RunDescription(
         workspace=head.workspace,
         run_id=head.run_id,
@@ -63,7 +88,32 @@ def describe(head: Head) -> RunDescription:
         due=None if head.status.finished else as_datetime(head.due),
         ended=as_datetime(head.ended),
         tags=from_stored(head.tags),
+        delivery=head.attempt,
+        awaits_signals=ongoing.awaits if ongoing else (),
+        origin_id=head.origin,
+        origin_step=head.origin_step,
     )
+
+
+async def describe_fully(store: Store, head: Head, input: Any) -> FullRunDescription:
+    error, rerun_ids = await asyncio.gather(
+        _traced_error(store, head), store.heads.reruns_of(head.workspace, head.run_id, _RERUNS_LISTED)
+    )
+    return FullRunDescription(**vars(replace(describe(head), error=error)), input=input, rerun_ids=tuple(rerun_ids))
+
+
+def ongoing_of(head: Head) -> Ongoing | None:
+    return head.ongoing if head.ongoing and head.ongoing.epoch == head.epoch else None
+
+
+async def _traced_error(store: Store, head: Head) -> Failure | None:
+    """The journal has the error with its traceback, unless it is damaged, or the run has been retried since."""
+    if head.status is Status.FAILED and head.epoch:
+        with suppress(msgspec.DecodeError, KeyError, TypeError):
+            ending = await store.journal.ending(head.key)
+            if ending and ending.failure and without_traceback(ending.failure) == head.error:
+                return ending.failure
+    return head.error
 
 
 def _waiting_for(head: Head) -> str | None:

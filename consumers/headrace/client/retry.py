@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from headrace.model.errors import Refused
+from headrace.model.journal import Ended
 from headrace.model.runs import Head, Status
 from headrace.store.schema import grouped
 from headrace.store.store import Store
@@ -11,14 +12,17 @@ from headrace.store.store import Store
 
 async def why_not_retryable(store: Store, head: Head) -> str | None:
     """Give the reason that the run cannot be retried, or None if it can be."""
+    # A run that failed at admission has no journal.
+    return why_not(head, None) or why_not(head, await store.journal.ending(head.key) if head.epoch else None)
+
+
+def why_not(head: Head, ending: Ended | None) -> str | None:
     if head.status is not Status.FAILED:
         return f"it is {head.status}, and only a FAILED run can be retried"
     if head.expiring:
         return "it has passed its retention and is being removed"
     if head.awaited:
         return f"it is an awaited child; retry its parent, {head.parent}"
-    # A run that failed at admission has no journal.
-    ending = await store.journal.ending(head.key) if head.epoch else None
     return ending.no_retry if ending else None
 
 

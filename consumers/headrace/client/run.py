@@ -1,8 +1,8 @@
 """The blocking handle on one run."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from headrace.client.async_run import AsyncRun
+from headrace.client.async_run import SAME_INPUT, AsyncRun
 from headrace.client.blocking import Blocking, blocking
 from headrace.model.durations import Duration
 
@@ -35,7 +35,16 @@ class Run(Blocking, Generic[Result]):
         """
         return self._runner.call(self._wrapped.result(timeout))
 
+    def fork(self, from_step: str, *, run_id: str | None = None) -> "Run[Result]":
+        """Start a new run on today's code, which reuses the results from before a call such as "charge#1"."""
+        return Run(self._runner, self._runner.call(self._wrapped.fork(from_step, run_id=run_id)))
+
+    def restart(self, *, input: Any = SAME_INPUT, run_id: str | None = None) -> "Run[Result]":
+        """Start a new run of the same workflow, which reuses nothing."""
+        return Run(self._runner, self._runner.call(self._wrapped.restart(input=input, run_id=run_id)))
+
     describe = blocking(AsyncRun.describe)
+    timeline = blocking(AsyncRun.timeline)
     signal = blocking(AsyncRun.signal)
     update = blocking(AsyncRun.update)
     query = blocking(AsyncRun.query)

@@ -7,11 +7,13 @@ from typing import Any
 from msgspec import Raw
 
 from headrace.client.connection import Connection
-from headrace.client.description import RunDescription, describe
+from headrace.client.description import FullRunDescription, RunDescription, describe, describe_fully
+from headrace.client.retry import why_not
+from headrace.client.shown import shown
 from headrace.client.timeline import Span, timeline
 from headrace.model import payloads
 from headrace.model.errors import BadInput
-from headrace.model.journal import Ended
+from headrace.model.journal import Ended, Page
 from headrace.model.runs import Status, scoped
 from headrace.store.listing import Listing
 
@@ -25,11 +27,14 @@ class UnreadMail:
     kind: str
     name: str
     id: str
+    # As in a span.
+    payload: Any = None
+    preview: str | None = None
 
 
 @dataclass(frozen=True)
 class RunDetail:
-    run: RunDescription
+    run: FullRunDescription
     input: Any = None
     result: Any = None
     timeline: list[Span] = field(default_factory=list)
@@ -38,6 +43,8 @@ class RunDetail:
     children: list[RunDescription] = field(default_factory=list)
     unread: list[UnreadMail] = field(default_factory=list)
     more_unread: bool = False
+    # Why a failed run cannot be retried, if it cannot.
+    no_retry: str | None = None
 
 
 async def read_detail(connection: Connection, workspace: str, run_id: str) -> RunDetail:
@@ -45,28 +52,40 @@ async def read_detail(connection: Connection, workspace: str, run_id: str) -> Ru
     listing = Listing(connection.store.database)
     key = scoped(payloads.check_name(workspace, "`workspace`"), payloads.check_name(run_id, "`run_id`"))
     # The head is read before the journal, so that the journal of a run that has ended is sure to hold its ending.
-    head = await connection.store.heads.get(key)
-    (pages, whole), letters = await asyncio.gather(
-        listing.history(key, _ENTRIES_SHOWN), listing.unread(key, _MAIL_SHOWN + 1)
+    store = connection.store
+    head = await store.heads.get(key)
+    (pages, whole), letters, refused = await asyncio.gather(
+        listing.history(key, _ENTRIES_SHOWN),
+        store.shown_mail.unread(key, _MAIL_SHOWN + 1),
+        store.shown_mail.refused(key, _MAIL_SHOWN),
     )
     entries = [entry for page in pages for entry in page.entries]
     ending = next((entry for entry in reversed(entries) if isinstance(entry, Ended)), None)
-    spans = timeline(entries[-_ENTRIES_SHOWN:])
+    spans = timeline(head, _without_first(pages, len(entries) - _ENTRIES_SHOWN), refused)
     child_ids = list(dict.fromkeys(span.child_id for span in spans if span.child_id))
     children = await listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
+    run = FullRunDescription(workspace, run_id, Status.UNKNOWN)
+    if head is not None:
+        run = await describe_fully(store, head, plain_or_text(head.input))
     return RunDetail(
-        run=describe(head) if head else RunDescription(workspace, run_id, Status.UNKNOWN),
-        input=_value(head.input) if head else None,
-        result=_value(ending.result) if head and ending and head.status is Status.COMPLETED else None,
+        run=run,
+        input=run.input,
+        result=plain_or_text(ending.result) if ending and run.status is Status.COMPLETED else None,
         timeline=spans,
         truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
         children=[describe(child) for child in sorted(children, key=lambda child: child.order)],
-        unread=[UnreadMail(letter.kind, letter.name, letter.id) for letter in letters[:_MAIL_SHOWN]],
+        unread=[UnreadMail(each.kind, each.name, each.id, *shown(each.payload)) for each in letters[:_MAIL_SHOWN]],
         more_unread=len(letters) > _MAIL_SHOWN,
+        no_retry=why_not(head, ending) if head and head.status is Status.FAILED else None,
     )
 
 
-def _value(data: bytes | Raw) -> Any:
+def _without_first(pages: list[Page], entries: int) -> list[Page]:
+    """The excess is all on the first page, which was the last to be read."""
+    return [pages[0]._replace(entries=pages[0].entries[entries:]), *pages[1:]] if entries > 0 else pages
+
+
+def plain_or_text(data: bytes | Raw) -> Any:
     """Decode a payload for display. JSON that Python cannot hold, such as 1e999, is shown as its text."""
     try:
         return payloads.decode(data)

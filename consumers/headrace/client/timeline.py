@@ -1,16 +1,19 @@
-"""A journal, told as what happened when."""
+"""A run's journal, head and refused mail, told as what happened when."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from headrace.client.description import as_datetime
+from headrace.client.description import as_datetime, ongoing_of
+from headrace.client.shown import shown
+from headrace.engine.replay.forking import fork_points
 from headrace.model import journal
 from headrace.model.call_keys import CallKey, CallKind
-from headrace.model.runs import Failure
+from headrace.model.letters import Glance
+from headrace.model.runs import Failure, Head, Status
 
-SpanStatus = Literal["completed", "failed", "retrying", "running", "waiting", "abandoned"]
+SpanStatus = Literal["completed", "failed", "retrying", "running", "waiting", "abandoned", "refused", "unread"]
 _OPEN = ("retrying", "running", "waiting")
 
 
@@ -24,56 +27,167 @@ class FailedAttempt:
 
 @dataclass
 class Span:
-    """A call or, with equal start and end, an event. A step appears once its first attempt has ended."""
+    """A call, a time in a queue or, with equal start and end, an event.
 
-    # step, child or timer, or an event: signal, update, lock, cancel, phase, retry, interrupted or saved.
+    A step appears once its first attempt has ended, or has been executing for a second or two.
+    """
+
+    # step, child, timer, lock or queued; or an event: signal, update, crash, fork, phase, retry, interrupted or saved.
     kind: str
     name: str
     status: SpanStatus
     started: datetime | None
     ended: datetime | None = None
-    # `<name>#<occurrence>`; None for an event.
+    # `<name>#<occurrence>`; None unless it is a call.
     call: str | None = None
     attempts: int = 1
     failures: list[FailedAttempt] = field(default_factory=list)
     # When a timer fires, or the next attempt is due.
     until: datetime | None = None
     child_id: str | None = None
+    detached: bool = False
+    # A step's or child's, and a signal's or update's. In place of a large one, `preview` has the start of its JSON.
+    result: Any = None
+    payload: Any = None
+    preview: str | None = None
+    # A signal's or update's id, and why it was refused or its handler failed.
+    id: str | None = None
+    error: Failure | None = None
+    # A fork has copied it from its origin, with its times.
+    reused: bool = False
+    # Its `call` can be given to a fork as `from_step`.
+    forkable: bool = False
 
 
-def timeline(entries: Iterable[journal.Entry]) -> list[Span]:
-    spans: list[Span] = []
-    calls: dict[str, Span] = {}
+def timeline(head: Head | None, pages: Sequence[journal.Page], refused: Iterable[Glance] = ()) -> list[Span]:
+    teller = _Teller()
+    for page in pages:
+        teller.tell_page(page)
+    if head is not None:
+        teller.tell_present(head)
+    for signal in refused:
+        teller.message(signal.kind, signal.name, signal.id, signal.payload, signal.at)
+        teller.refuse(f"{signal.kind}:{signal.id}", signal.failure)
+    for call in fork_points(head, [entry for page in pages for entry in page.entries]) if head else ():
+        if call in teller.calls:
+            teller.calls[call].forkable = True
+    return sorted(teller.spans, key=lambda span: (not span.reused, span.started.timestamp() if span.started else 0))
 
-    def span_of(call: CallKey, started: int) -> Span:
-        if call not in calls:
-            calls[call] = Span(call.kind, call.name or call.kind, "waiting", as_datetime(started), call=str(call))
-            spans.append(calls[call])
-        return calls[call]
 
-    for entry in entries:
+class _Teller:
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        # Those of the present generation.
+        self.calls: dict[str, Span] = {}
+        self._messages: dict[str, Span] = {}
+        # The time of the latest entry, before which the run cannot have been waiting for a worker.
+        self._latest = 0
+        self._ended_at: dict[str, int] = {}
+        self._saved_at = 0
+
+    def tell_page(self, page: journal.Page) -> None:
+        if page.crash is not None:
+            self._crash(*page.crash)
+        if page.queued is not None:
+            self._queued("for a worker", *page.queued)
+        for entry in page.entries:
+            self._tell(entry)
+            if not isinstance(entry, journal.Saved | journal.Forked):
+                self._latest = max(self._latest, getattr(entry, "at", None) or 0)
+
+    def tell_present(self, head: Head) -> None:
+        """Add what only the head knows."""
+        ongoing = ongoing_of(head)
+        for step in ongoing.steps if ongoing else ():
+            # The note may be older than the journal, in which the attempt or its generation has then ended.
+            if max(self._ended_at.get(step.call, 0), self._saved_at) <= step.started:
+                span = self._call(CallKey(step.call), step.started)
+                span.name, span.attempts = step.label or span.name, len(span.failures) + 1
+                span.status, span.ended, span.until = "running", None, None
+        for span in self._messages.values():
+            if ongoing and span.kind == "signal" and span.id in ongoing.unread:
+                span.status = "unread"
+        if head.status in (Status.NOT_STARTED, Status.ENQUEUED):
+            since = (head.was_due or head.due if head.epoch else None) or head.not_before or head.created
+            if head.attempt > 1 and head.left != head.epoch:
+                # No claim has recorded it yet.
+                self._crash(since, head.attempt, "")
+            self._queued("for its release" if head.hold else "for a worker", since, None)
+
+    def message(self, kind: str, name: str, id: str, payload: bytes, at: int) -> None:
+        span = self._messages[f"{kind}:{id}"] = self._event(kind, name, at)
+        span.id, (span.payload, span.preview) = id, shown(payload)
+
+    def refuse(self, dedupe_id: str, why: Failure | None) -> None:
+        if why is not None and (span := self._messages.get(dedupe_id)) is not None:
+            span.status, span.error = "refused", why
+
+    def _tell(self, entry: journal.Entry) -> None:
         match entry:
             case journal.Done() | journal.Failed() | journal.AttemptFailed():
-                _note_attempt(span_of(entry.call, entry.started or entry.at), entry)
+                _note_attempt(self._call(entry.call, entry.started or entry.at), entry)
+                self._ended_at[entry.call] = entry.at
             case journal.Started():
-                span_of(entry.call, entry.at).status = "running"
+                span = self._call(entry.call, entry.at)
+                span.status = "running"
             case journal.StartChild():
-                span = span_of(entry.call, entry.at)
+                span = self._call(entry.call, entry.at)
                 span.kind, span.name, span.child_id = "child", entry.workflow, entry.run_id
                 if not entry.awaited:
-                    span.status, span.ended = "completed", span.started
+                    span.status, span.ended, span.detached = "completed", span.started, True
             case journal.Fact() if entry.call.kind == CallKind.TIMER:
-                span_of(entry.call, entry.at).until = as_datetime(entry.value)
-            case journal.Ended() | journal.Saved():
-                for span in calls.values():
-                    if span.status in _OPEN:
-                        span.status, span.ended, span.until = "abandoned", as_datetime(entry.at), None
-                if isinstance(entry, journal.Saved):
-                    # Occurrences are counted anew after a save.
-                    calls.clear()
-        if event := _event(entry):
-            spans.append(event)
-    return sorted(spans, key=lambda span: span.started.timestamp() if span.started else 0)
+                self._call(entry.call, entry.at).until = as_datetime(entry.value)
+            case journal.Received(letter=letter):
+                self.message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
+            case journal.Answer():
+                self.refuse(entry.dedupe_id, entry.reply.failure)
+            case journal.WriteDeadLetter() if entry.letter is not None:
+                self.refuse(entry.letter.dedupe_id, entry.failure)
+            case journal.Interrupted():
+                self._event("interrupted", entry.failure.code, entry.at)
+            case journal.Retried():
+                self._event("retry", f"retry {entry.count}", entry.at)
+            case journal.Phase():
+                self._event("phase", entry.phase, entry.at)
+            case journal.Forked():
+                self._abandon_calls(self._latest)
+                for span in self.spans:
+                    span.reused = span.reused or span.kind not in ("queued", "crash")
+                self._event("fork", entry.origin, entry.at)
+            case journal.Ended():
+                self._abandon_calls(entry.at)
+            case journal.Saved():
+                self._abandon_calls(entry.at)
+                # Occurrences are counted anew after a save.
+                self.calls.clear()
+                self._saved_at = entry.at
+                self._event("saved", "state" if entry.entity else "continued", entry.at)
+
+    def _call(self, call: CallKey, started: int) -> Span:
+        if call not in self.calls:
+            self.calls[call] = Span(call.kind, call.name or call.kind, "waiting", as_datetime(started), call=str(call))
+            self.spans.append(self.calls[call])
+        return self.calls[call]
+
+    def _abandon_calls(self, at: int) -> None:
+        for span in self.calls.values():
+            if span.status in _OPEN:
+                span.status, span.ended, span.until = "abandoned", as_datetime(at), None
+
+    def _event(self, kind: str, name: str, at: int, status: SpanStatus = "completed") -> Span:
+        self.spans.append(span := Span(kind, name, status, as_datetime(at), as_datetime(at)))
+        return span
+
+    def _crash(self, at: int, delivery: int, call: str) -> None:
+        during = f" during {call}" if call else ""
+        self._event("crash", f"its worker died{during}; delivery {delivery} follows", at, "failed")
+
+    def _queued(self, name: str, since: int, until: int | None) -> None:
+        # A forced cancel backdates a run's due time, to put it ahead of others.
+        since = max(since, self._latest)
+        if until is None or until > since:
+            status: SpanStatus = "waiting" if until is None else "completed"
+            self.spans.append(Span("queued", name, status, as_datetime(since), as_datetime(until)))
 
 
 def _note_attempt(span: Span, entry: journal.Done | journal.Failed | journal.AttemptFailed) -> None:
@@ -81,28 +195,12 @@ def _note_attempt(span: Span, entry: journal.Done | journal.Failed | journal.Att
         span.name = entry.notes.label
     span.attempts = max(entry.attempt, len(span.failures) + 1)
     span.status, span.ended, span.until = "completed", as_datetime(entry.at), None
-    if not isinstance(entry, journal.Done):
+    if isinstance(entry, journal.Done):
+        span.result, span.preview = shown(entry.result)
+    else:
         span.status = "failed"
         span.failures.append(
             FailedAttempt(span.attempts, as_datetime(entry.started or entry.at), span.ended, entry.failure)
         )
     if isinstance(entry, journal.AttemptFailed):
         span.status, span.ended, span.until = "retrying", None, as_datetime(entry.next_at)
-
-
-def _event(entry: journal.Entry) -> Span | None:
-    kind: str
-    match entry:
-        case journal.Received() if entry.letter.kind != "child":
-            kind, name = entry.letter.kind, entry.letter.name
-        case journal.Interrupted():
-            kind, name = "interrupted", entry.failure.code
-        case journal.Retried():
-            kind, name = "retry", f"retry {entry.count}"
-        case journal.Phase():
-            kind, name = "phase", entry.phase
-        case journal.Saved():
-            kind, name = "saved", "state" if entry.entity else "continued"
-        case _:
-            return None
-    return Span(kind, name, "completed", as_datetime(entry.at), as_datetime(entry.at))

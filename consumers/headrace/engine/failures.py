@@ -8,6 +8,9 @@ from itertools import islice
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
+from headrace.engine.tracebacks import chained, traceback_of
 from headrace.model.call_keys import CallKind
 from headrace.model.errors import Cancelled, Code, CodedError, Rejected, RunFailed, StepFailed
 from headrace.model.journal import Ended, Failed
@@ -75,6 +78,10 @@ class Handling:
         # A user's own class may not be hashable.
         return self._origins.get(error) if self._origins and type(error) in (StepFailed, RunFailed) else None
 
+    def first_origin(self, error: BaseException) -> _Origin | None:
+        """That of the error, or else of the nearest of its causes that has one."""
+        return next(filter(None, map(self.origin_of, _chain(error))), None)
+
     def raised_by(self, error: BaseException, call: object, actions: int) -> None:
         self._touch(error).call = call
         if (origin := self.origin_of(error)) is not None and origin.actions is None:
@@ -129,6 +136,15 @@ def describe_in_workflow(error: BaseException) -> Failure:
     return failure(why.code, f"{why.message[:1000].rstrip('.')}. A workflow cannot use asyncio. {USE_CTX}", why.type)
 
 
+def with_traceback(why: Failure, error: BaseException, handling: Handling | None = None) -> Failure:
+    """The failure with the error's traceback, after that of the step or child that the error came from."""
+    text = traceback_of(error)
+    if handling is not None and (origin := handling.first_origin(error)) is not None:
+        call = origin.entry.call
+        text = chained(origin.entry.failure.traceback, f"That failed {call}, which raised in the workflow:", text)
+    return replace(why, traceback=text)
+
+
 def _text(*sources: Callable[[], object]) -> str:
     for source in sources:
         with suppress(BaseException):
@@ -140,14 +156,14 @@ def ending(error: BaseException, handling: Handling, actions: int, now: int) -> 
     """How a run ends when its code raises, and whether an operator can take it up from there."""
     if isinstance(error, Cancelled):
         return stopped(describe(error), now)
-    origin = next(filter(None, map(handling.origin_of, _chain(error))), None)
+    origin = handling.first_origin(error)
     entry = origin.entry if origin else None
     no_retry = None
     if handling.was_cleaned(error) or (origin and origin.actions not in (None, actions)):
         no_retry = CLEANED_UP
     elif entry and entry.call.kind == CallKind.CHILD and entry.child_retries is None:
         no_retry = "the child that it waited for cannot be retried"
-    why = describe_in_workflow(error)
+    why = with_traceback(describe_in_workflow(error), error, handling)
     return Ended(Status.FAILED, now, failure=why, culprit=entry.call if entry else None, no_retry=no_retry)
 
 

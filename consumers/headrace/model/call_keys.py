@@ -56,6 +56,10 @@ class CallKey(str):
         """The key of a later wait that belongs to this call."""
         return CallKey(f"{self}.{what}")
 
+    @property
+    def is_follow_up(self) -> bool:
+        return "." in self.rpartition("#")[2]
+
     def cancel(self) -> "CallKey":
         """The key of the letter that cancels this call's child."""
         return CallKey(f"{_CANCEL}{self}")
@@ -68,3 +72,7 @@ class CallKey(str):
 
 # The letter in which a child reports its end.
 REPORT_TO_PARENT = CallKey("parent")
+# The facts that hold what a workflow gave to `ctx.set_state`.
+STATE = CallKey("@state")
+# In place of a workflow's name, in the key of the child that reports a failure.
+ON_FAILURE = "@on_failure"

@@ -20,6 +20,8 @@ class Feature(StrEnum):
     FREE_LOCKS = "free-locks"
     # Tags in a start, a head or a journal.
     TAGS = "tags"
+    # A start that names its origin, and a journal that begins with a copy of the origin's.
+    RERUNS = "reruns"
 
 
 FEATURES = frozenset(Feature)

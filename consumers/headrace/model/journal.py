@@ -32,6 +32,8 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     label: str = ""
     # The step's module and function, if the app has another of its name.
     origin: str = ""
+    # On a compensation: the last call that had ended when the workflow registered it, or "" if none had.
+    registered_after: str | None = None
 
 
 class Done(Outcome, tag="done"):
@@ -73,6 +75,15 @@ class Retried(Outcome, tag="retried"):
     call: CallKey | None = None
 
 
+class Forked(Outcome, tag="forked"):
+    """The entries before it are copies from another run. Their effects have been carried out, and not for this run."""
+
+    origin: str
+    at: int
+    # The `identity` of the run that recorded them, which its random numbers came from.
+    identity: str
+
+
 class AttemptFailed(Entry, tag="attempt"):
     call: CallKey
     at: int
@@ -91,11 +102,13 @@ class Started(Entry, tag="started"):
 
 
 class Fact(Entry, tag="fact"):
-    """A time that the workflow read, a timer's deadline, or that it took a patch."""
+    """A time that the workflow read, a timer's deadline, or that it took a patch; or the state that it set."""
 
     call: CallKey
     value: int
     at: int
+    # It is no entry of its own, because the first release's clients could not then read the result on its page.
+    state: Raw = Raw(NULL)
 
 
 class Adopted(Entry, tag="version"):
@@ -123,6 +136,8 @@ class Saved(Entry, tag="saved"):
     entity: bool
     signals: tuple[Letter, ...] = ()
     types: str = ""
+    # The run's tags. Its head may not have them yet, and no replay will set them again.
+    tags: tuple[str, ...] = ()
 
 
 class Ended(Entry, tag="ended"):
@@ -135,6 +150,8 @@ class Ended(Entry, tag="ended"):
     # Why an operator cannot retry it.
     no_retry: str | None = None
     types: str = ""
+    # As in `Saved`.
+    tags: tuple[str, ...] = ()
 
     @property
     def retryable(self) -> bool:
@@ -212,6 +229,7 @@ AnyEntry = (
     | Received
     | Interrupted
     | Retried
+    | Forked
     | AttemptFailed
     | Started
     | Fact
@@ -241,6 +259,16 @@ encode_entries = msgspec.json.Encoder(enc_hook=str.__str__).encode
 decode_entries = msgspec.json.Decoder(list[AnyEntry], dec_hook=_call_key).decode
 
 
+class Crash(NamedTuple):
+    """The death of a run's owner, as the next one found it."""
+
+    noticed: int
+    # The delivery that follows.
+    delivery: int
+    # A call that was executing, if one is known.
+    call: str
+
+
 class Page(NamedTuple):
     """One journal document. A page with no entries is a claim."""
 
@@ -249,3 +277,7 @@ class Page(NamedTuple):
     entries: list[Entry]
     saves: bool = False
     size_bytes: int = 0
+    # On an owner's first page: from when and until when the run had waited for a worker, if that was long.
+    queued: tuple[int, int] | None = None
+    # On a claim.
+    crash: Crash | None = None

@@ -10,6 +10,8 @@ from headrace.model.payloads import NULL, types_of
 from headrace.model.runs import Failure
 
 Kind = Literal["signal", "update", "cancel", "child", "lock"]
+# Timelines show only the start of a larger value.
+SHOWN_BYTES = 2000
 RUN_FINISHED = Failure(Code.RUN_FINISHED.value, "The run has ended")
 
 
@@ -63,6 +65,23 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     result: Raw = Raw(NULL)
     failure: Failure | None = None
     types: str = ""
+
+
+class Glance(Struct, frozen=True, omit_defaults=True):
+    """A letter as people are shown it, with no more of its payload than that takes."""
+
+    kind: Kind
+    id: str
+    name: str
+    # One byte more than is shown tells that there is more.
+    payload: bytes
+    # When and why it was turned away, if it was.
+    at: int = 0
+    failure: Failure | None = None
+
+
+def glance_at(letter: Letter, at: int = 0, why: Failure | None = None) -> Glance:
+    return Glance(letter.kind, letter.id, letter.name, bytes(memoryview(letter.payload)[: SHOWN_BYTES + 1]), at, why)
 
 
 def reply_of(result: bytes) -> Reply:

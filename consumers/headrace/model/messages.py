@@ -23,6 +23,7 @@ Types = Annotated[
     str, Meta(max_length=MAX_TYPES_BYTES, description="Written by the Python client, for Python readers. Leave it out")
 ]
 Tags = Annotated[dict[str, str], Meta(max_length=MAX_TAGS, description="Names and values to find the run by")]
+_OF_FORKS = "Written by Headrace for a fork. Leave it out"
 _NULL = Raw(NULL)
 _NO_IMAGES = (_NULL, _NULL)
 
@@ -43,6 +44,10 @@ class Start(Envelope, tag="start", kw_only=True):
     cause: Cause = ()
     types: Types = ""
     tags: Tags | None = None
+    origin: Annotated[str, Meta(description="The id of the run that this one does over")] | None = None
+    origin_step: Annotated[str, Meta(max_length=400, description=_OF_FORKS)] | None = None
+    copy_id: Annotated[str, Meta(pattern="^[0-9a-f]{0,32}$", description=_OF_FORKS)] = ""
+    copy_pages: Annotated[int, Meta(ge=0, le=10_000, description=_OF_FORKS)] = 0
 
 
 class Named(Envelope, kw_only=True):
@@ -244,8 +249,11 @@ def _check_names(message: Message | RowMessage) -> None:
             check_name(value, f"`{name}`")
     for workflow in getattr(message, "cause", ()):
         check_name(workflow, "a name in `cause`")
-    if type(message) is Start and message.tags is not None:
-        check_tags(message.tags)
+    if type(message) is Start:
+        if message.tags is not None:
+            check_tags(message.tags)
+        if message.origin is not None:
+            check_name(message.origin, "`origin`")
 
 
 def _check_row(row: Row | RowMessage) -> None:

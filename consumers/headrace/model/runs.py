@@ -40,6 +40,11 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     # The name of the exception's class, where there was one.
     type: str = ""
+    # Where it was raised, with its causes. Only journals store it, so heads stay small and lists never have it.
+    traceback: str = ""
+
+    def __repr__(self) -> str:
+        return f"Failure(code={self.code!r}, message={self.message!r}, type={self.type!r})"
 
 
 CANCELLED = Failure("CANCELLED", "The run was cancelled")
@@ -48,6 +53,29 @@ CANCELLED = Failure("CANCELLED", "The run was cancelled")
 def failure(code: str, message: str, type: str = "") -> Failure:
     """A failure that can always be stored, whatever the text held."""
     return Failure(*(text[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode() for text in (code, message, type)))
+
+
+def without_traceback(why: Failure) -> Failure:
+    return Failure(why.code, why.message, why.type) if why.traceback else why
+
+
+class SlowStep(Struct, frozen=True, array_like=True):
+    """An attempt that has been executing for long enough to be worth a write."""
+
+    call: str
+    label: str
+    attempt: int
+    started: int
+
+
+class Ongoing(Struct, frozen=True, omit_defaults=True):
+    """What a run is at, which its journal does not say. It holds only while the head has this epoch."""
+
+    epoch: int
+    steps: tuple[SlowStep, ...] = ()
+    # The names of the signals that its code waits for, and the ids of those that it has and has not read.
+    awaits: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
 class Parked(Struct, frozen=True):
@@ -125,6 +153,11 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     tags: tuple[str, ...] = ()
     # The id of the run that this one was forked or restarted from.
     origin: str | None = None
+    # For a fork: the call that it was forked at, and the first pages of its journal; see `store/fork_copies.py`.
+    origin_step: str | None = None
+    copy_id: str = ""
+    copy_pages: int = 0
+    ongoing: Ongoing | None = None
     # The first journal document that still counts, and the first whose effects may not have been carried out.
     base: int = 0
     outbox: int = 0
@@ -161,6 +194,8 @@ class Unclaim(NamedTuple):
     last: int | None = None
     size: int | None = None
     left: int | None = None
+    ongoing: Ongoing | None = None
+    tags: tuple[str, ...] | None = None
 
 
 def escape(name: str) -> str:
@@ -200,6 +235,11 @@ def order_at(time_ms: int) -> str:
     return f"{time_ms:012x}"
 
 
+def identity_of(head: Head) -> str:
+    """What tells a run from any other, even an earlier one of its id."""
+    return f"{head.key}/{head.order}"
+
+
 def child_mark(parent: Head, run_id: str) -> str:
     """The suffix of a child's `order`, which tells it from a stranger that has the same run id."""
-    return hashlib.blake2b(f"{parent.key}/{parent.order}/{run_id}".encode(), digest_size=6).hexdigest()
+    return hashlib.blake2b(f"{identity_of(parent)}/{run_id}".encode(), digest_size=6).hexdigest()

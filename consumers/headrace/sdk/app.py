@@ -1,7 +1,7 @@
 """The app: the workflows, entities and steps that one fleet serves."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar, overload
@@ -27,6 +27,7 @@ _DEFINITION = "__headrace__"
 # The steps that cannot be given an attribute, such as bound methods.
 _UNMARKED: dict[object, StepDefinition] = {}
 OnFailure = Callable[..., Coroutine[Any, Any, Any]] | str | None
+TagsFunction = Callable[[Any], Mapping[str, str]]
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class WorkflowDefinition:
     schedules: tuple[Schedule, ...] = ()
     is_entity: bool = False
     on_failure: OnFailure = None
+    tags: TagsFunction | None = None
 
     @cached_property
     def signature(self) -> Signature:
@@ -205,6 +207,7 @@ class App:
         trigger: Trigger | Sequence[Trigger] | None = None,
         schedule: Schedule | Sequence[Schedule] | None = None,
         on_failure: OnFailure = None,
+        tags: TagsFunction | None = None,
     ) -> Callable[[_Workflow], _Workflow]: ...
     def workflow(
         self,
@@ -220,17 +223,23 @@ class App:
         trigger: Trigger | Sequence[Trigger] | None = None,
         schedule: Schedule | Sequence[Schedule] | None = None,
         on_failure: OnFailure = None,
+        tags: TagsFunction | None = None,
     ) -> Any:
-        """Make an `async def` that takes `ctx`, and at most one input, a workflow."""
+        """Make an `async def` that takes `ctx`, and at most one input, a workflow.
+
+        `tags` is given each run's input when the run begins, and returns tags for it.
+        """
 
         def register(function: _Workflow) -> _Workflow:
             what = f"the workflow {function.__name__}"
             if not inspect.iscoroutinefunction(function):
                 raise ConfigError(f"{what} must be an async def")
             check_arity(function, ("ctx",), what)
+            if tags is not None and (not callable(tags) or inspect.iscoroutinefunction(tags)):
+                raise ConfigError(f"{what}: tags= takes a plain function of the input, such as lambda order: {{...}}")
             definition = self._add(function, name, version, slow, rate, deadline)
             definition.lock, definition.triggers, definition.schedules = lock, _several(trigger), _several(schedule)
-            definition.on_failure = on_failure
+            definition.on_failure, definition.tags = on_failure, tags
             return function
 
         return register if function is None else register(function)

@@ -119,6 +119,12 @@ class Context(StepCalls, Protocol):
     def set_phase(self, phase: str) -> None:
         """Show progress on the run and on the locks that it holds."""
 
+    def set_state(self, value: Any) -> None:
+        """Say how far the workflow has come. `run.state()` reads the latest value, as plain JSON."""
+
+    def tag(self, /, **tags: str) -> None:
+        """Add tags to the run, or change their values. Raises BadInput if it would have more than 16."""
+
     def now(self) -> datetime:
         """The time in UTC; the same on replay."""
 

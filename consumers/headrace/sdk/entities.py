@@ -105,6 +105,10 @@ class EntityShape:
     def signature_of(self, kind: str, name: str) -> Signature | None:
         return handler.signature if (handler := self._handlers.get((kind, name))) else None
 
+    @cached_property
+    def signal_names(self) -> list[str]:
+        return [name for kind, name in self._handlers if kind == "signal"]
+
     @property
     def has_queries(self) -> bool:
         return any(kind == "query" for kind, _ in self._handlers)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from headrace.model.runs import Head, Status, Unclaim
+from headrace.model.runs import Head, Ongoing, Status, Unclaim
 from headrace.store import transitions
 from headrace.store.database import Database, Document
 from headrace.store.decoding import decode
@@ -126,6 +126,26 @@ class Heads:
         ]
         await update_heads(self._database, updates)
 
+    async def set_progress(
+        self, ongoing: Sequence[tuple[Head, Ongoing]], tags: Sequence[tuple[Head, tuple[str, ...]]]
+    ) -> None:
+        """Store what these owned runs are at, and the tags of those."""
+        updates = [
+            row.update(key=head.key, epoch=head.epoch, **to_document({name: value}))
+            for row, name, pairs in (
+                (transitions.SET_ONGOING, "ongoing", ongoing),
+                (transitions.SET_TAGS, "tags", tags),
+            )
+            for head, value in pairs
+        ]
+        await update_heads(self._database, updates)
+
+    async def reruns_of(self, workspace: str, run_id: str, limit: int) -> list[str]:
+        """The ids of a run's latest forks and restarts, oldest first."""
+        where, sort = {"origin": run_id, "workspace": workspace}, [("order", -1)]
+        found = await self._database.find(RUNS, where, fields=("run_id",), sort=sort, limit=limit, index="origin")
+        return [document["run_id"] for document in reversed(found) if "run_id" in document]
+
     async def owned_by(self, owner: str, *, mailed: bool = False) -> list[Document]:
         """The epochs and mail counts of a worker's runs. With `mailed`, only of those that have ever had mail."""
         where = {"owner": owner, "mail": {"$gt": 0}} if mailed else {"owner": owner}
@@ -184,7 +204,7 @@ def _heads(documents: Sequence[Document]) -> list[Head]:
 
 def _unclaiming(unclaim: Unclaim, keys: list[str], now: int) -> HeadUpdate:
     given: Document = {name: value for name, value in zip(Unclaim._fields, unclaim, strict=True) if value is not None}
-    if unclaim.error or unclaim.parked:
+    if unclaim.error or unclaim.parked or unclaim.ongoing or unclaim.tags:
         given = to_document(given)
     row = _UNCLAIMS[given.pop("status")]
     if row is transitions.FINISH:

@@ -26,7 +26,7 @@ _LARGE_REMEMBERED = 1000
 _ASIDE = 2
 _URGENT_BYTES = 1000
 _FIELDS = ("v", "run", "rank", "letter")
-_DEDUPE_MS = (RETENTION_DAYS + 1) * DAY_MS
+DEDUPE_MS = (RETENTION_DAYS + 1) * DAY_MS
 _READ = {"rank": "", "letter": "", "due": ""}
 _encode = msgspec.json.Encoder().encode
 _letter = msgspec.json.Decoder(Letter).decode
@@ -52,7 +52,7 @@ def _aside_rank(name: str) -> int:
     return _ASIDE + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())
 
 
-def _letters(documents: Iterable[Document]) -> list[tuple[Document, Letter]]:
+def readable_letters(documents: Iterable[Document]) -> list[tuple[Document, Letter]]:
     """Decode letters, leaving out those that have been read meanwhile, are of a newer format or are damaged."""
     letters = []
     for document in documents:
@@ -132,7 +132,7 @@ class Inbox:
         await fill_in(self._database, MAIL, "letter", [each for documents, _ in pages.values() for each in documents])
         result = {}
         for key, (chosen, page) in pages.items():
-            letters = [letter for _, letter in _letters(chosen)]
+            letters = [letter for _, letter in readable_letters(chosen)]
             # A page of which nothing can be read would only be read again.
             result[key] = page._replace(letters=letters, more=page.more and bool(letters or page.refused_bytes))
         return result
@@ -182,12 +182,12 @@ class Inbox:
         if not room(key, size_bytes):
             return Unread(refused_bytes=size_bytes)
         await fill_in(self._database, MAIL, "letter", page)
-        return Unread([letter for _, letter in _letters(page)])
+        return Unread([letter for _, letter in readable_letters(page)])
 
     async def settle(self, read: Iterable[str], answers: Iterable[tuple[str, Reply]]) -> None:
         """Take letters out of the inbox, by mail id. The first answer to an update stands."""
         now = self._database.now_ms()
-        expires = {"expires": now + _DEDUPE_MS}
+        expires = {"expires": now + DEDUPE_MS}
         updates = [
             Update(
                 {"_id": identity, "answered": {"$exists": False}},
@@ -229,7 +229,7 @@ class Inbox:
         )
         page, _ = _first_page(found, 2 * _PAGE_BYTES)
         await fill_in(self._database, MAIL, "letter", page)
-        letters = _letters(page)
+        letters = readable_letters(page)
         if len(letters) < len(page):
             # Left due, unreadable letters would fill the front of every page for ever.
             unreadable = {each["_id"] for each in page} - {each["_id"] for each, _ in letters}

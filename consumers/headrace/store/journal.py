@@ -5,7 +5,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from headrace.model.journal import Ended, Entry, Page, Saved, decode_entries, encode_entries
+from headrace.model.call_keys import STATE
+from headrace.model.journal import Crash, Ended, Entry, Fact, Page, Saved, decode_entries, encode_entries
 from headrace.store.database import Database, Document
 from headrace.store.large import Room, fill_in, size_of
 from headrace.store.schema import JOURNAL, grouped, under
@@ -53,7 +54,16 @@ def draft(key: str, seq: int, epoch: int, entries: Sequence[Entry]) -> Draft:
     for entry in entries:
         if type(entry) is Saved:
             document["saved"] = True
+        elif type(entry) is Fact and entry.call == STATE:
+            document["state"] = True
     return Draft(document, len(entries), len(data))
+
+
+def claim_draft(key: str, seq: int, epoch: int, crash: Crash | None) -> Draft:
+    claim = draft(key, seq, epoch, ())
+    if crash is not None:
+        claim.document["crash"] = list(crash)
+    return claim
 
 
 class Journal:
@@ -144,10 +154,18 @@ class Journal:
     async def last_saved(self, key: str, base: int) -> Saved | None:
         return await self._last(key, {"saved": True}, Saved, base)
 
+    async def last_state(self, key: str) -> bytes | None:
+        """What the workflow last gave to `ctx.set_state`."""
+        entries = await self._last_entries(key, {"state": True})
+        return next((bytes(each.state) for each in entries if type(each) is Fact and each.call == STATE), None)
+
     async def _last(self, key: str, where: Document, kind: type[_Last], base: int = 0) -> _Last | None:
+        return next((entry for entry in await self._last_entries(key, where, base) if isinstance(entry, kind)), None)
+
+    async def _last_entries(self, key: str, where: Document, base: int = 0) -> list[Entry]:
+        """Those of the last page that matches, the latest first."""
         found = await self._database.find(JOURNAL, {"_id": _from(key, base), **where}, sort=[("_id", -1)], limit=1)
-        entries = _page(found[0]).entries if found else []
-        return next((entry for entry in reversed(entries) if isinstance(entry, kind)), None)
+        return _page(found[0]).entries[::-1] if found else []
 
     async def compact(self, bases: Mapping[str, int]) -> None:
         """Delete all pages below each run's base, and so whatever a crash has left. Claims stay: they are the fence."""
@@ -167,4 +185,13 @@ def _page(document: Document) -> Page:
     data = document.get("entries")
     entries: list[Entry] = [] if data is None else list(decode_entries(data))
     seq = int(document["_id"].rpartition("/")[2])
-    return Page(seq, document["epoch"], entries, "saved" in document, len(data or b""))
+    queued, crash = document.get("queued"), document.get("crash")
+    return Page(
+        seq,
+        document["epoch"],
+        entries,
+        "saved" in document,
+        len(data or b""),
+        (int(queued[0]), int(queued[-1])) if queued else None,
+        Crash(*crash) if crash else None,
+    )

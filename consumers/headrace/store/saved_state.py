@@ -1,6 +1,7 @@
 """Reading the state that a run saved last, without replaying it."""
 
 from headrace.model.journal import Saved
+from headrace.model.payloads import with_types
 from headrace.model.runs import Head
 from headrace.store.store import Store
 
@@ -15,3 +16,11 @@ async def read_saved_state(store: Store, key: str) -> tuple[Head | None, Saved |
         # Compaction may have removed the save between the two reads. The head then points to a later one.
         missed_at_base = head.base
     return None, None
+
+
+async def read_state(store: Store, key: str) -> tuple[bytes | None, bool]:
+    """An entity's fields or what a workflow has set, and whether it is an entity's."""
+    head, saved = await read_saved_state(store, key)
+    if saved is not None and saved.entity:
+        return with_types(saved.data, saved.types), True
+    return None if head is None else await store.journal.last_state(key), False

@@ -4,6 +4,7 @@ from headrace.store.controls import Controls
 from headrace.store.database import Database
 from headrace.store.due import DueRuns
 from headrace.store.expiry import Expiry
+from headrace.store.fork_copies import ForkCopies
 from headrace.store.heads import Heads
 from headrace.store.held import HeldRuns
 from headrace.store.inbox import Inbox
@@ -11,6 +12,7 @@ from headrace.store.journal import Journal
 from headrace.store.locks import Locks
 from headrace.store.meters import Meters
 from headrace.store.schema import INDEXES
+from headrace.store.shown_mail import ShownMail
 from headrace.store.workers import Workers
 
 
@@ -21,6 +23,8 @@ class Store:
         self.heads = Heads(database)
         self.journal = Journal(database)
         self.inbox = Inbox(database)
+        self.shown_mail = ShownMail(database)
+        self.fork_copies = ForkCopies(database)
         self.due = DueRuns(database)
         self.held = HeldRuns(database)
         self.workers = Workers(database)

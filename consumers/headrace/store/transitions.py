@@ -130,11 +130,23 @@ CLEAR_WAITING_FOR = Transition(
     guard={"_id": Given("key"), "epoch": GIVEN},
     unsets=("waiting_for",),
 )
+SET_ONGOING = Transition(
+    "The owner notes the steps that have been executing for a while.",
+    before=(RUNNING,),
+    guard={"_id": Given("key"), "epoch": GIVEN},
+    sets={"ongoing": GIVEN},
+)
+SET_TAGS = Transition(
+    "The owner stores the tags that the workflow has set, since it has not let go soon after.",
+    before=(RUNNING,),
+    guard={"_id": Given("key"), "epoch": GIVEN},
+    sets={"tags": GIVEN},
+)
 
 # The owner unclaims it. The guard on the mail count keeps a run owned if mail came after its inbox was read.
 
 _STILL_OWNED = {"_id": _LISTED, "epoch": GIVEN, "mail": IF_GIVEN}
-_PROGRESS = dict.fromkeys(("attempt", "version", "base", "outbox"), IF_GIVEN)
+_PROGRESS = dict.fromkeys(("attempt", "version", "base", "outbox", "ongoing", "tags"), IF_GIVEN)
 _FOR_THE_NEXT_OWNER = dict.fromkeys(("lane", "size", "left"), IF_GIVEN)
 
 FINISH = Transition(

@@ -1,8 +1,10 @@
 """Answers: JSON for successes, and problem details (RFC 9457) for every error."""
 
+import dataclasses
 import time
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
 from http import HTTPStatus
 
 import msgspec
@@ -11,14 +13,17 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from headrace.client.shown import encode_exactly
 from headrace.model.errors import BadInput, Code, ConfigError, Refused, Rejected, RunFailed, Unavailable
+from headrace.model.runs import Failure, without_traceback
 from headrace.plumbing.log_limiter import LogLimiter
 
 PROBLEM_TYPE = "application/problem+json"
 
 _log = structlog.get_logger(__name__)
 _refusals = LogLimiter(60, max_subjects=100)
-_encode = msgspec.json.Encoder().encode
+# Tracebacks show the app's code, which is not a tenant's to see. Each request sets this for its caller.
+may_see_tracebacks = ContextVar("may_see_tracebacks", default=False)
 
 
 class Problem(msgspec.Struct):
@@ -36,14 +41,34 @@ class ProblemError(Exception):
 
 
 def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(value), status, headers, "application/json")
+    """Every success is answered here, so this is where tracebacks are kept from those who may not see them."""
+    body = encode_exactly(value)
+    if not may_see_tracebacks.get() and b'"traceback":' in body:
+        body = encode_exactly(_without_tracebacks(value))
+    return Response(body, status, headers, "application/json")
+
+
+def _without_tracebacks(value: object) -> object:
+    match value:
+        case Failure():
+            return without_traceback(value)
+        case msgspec.Struct():
+            fields = msgspec.structs.asdict(value)
+            return msgspec.structs.replace(value, **{name: _without_tracebacks(each) for name, each in fields.items()})
+        case list() | tuple():
+            return list(map(_without_tracebacks, value))
+        case dict():
+            return {name: _without_tracebacks(each) for name, each in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {each.name: _without_tracebacks(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    return value
 
 
 def explain(error: Exception) -> Response:
     refusal = _as_problem(error)
     detail = refusal.detail.encode(errors="replace").decode()
     problem = Problem(HTTPStatus(refusal.status).phrase, refusal.status, refusal.code, detail)
-    return Response(_encode(problem), refusal.status, refusal.headers, PROBLEM_TYPE)
+    return Response(encode_exactly(problem), refusal.status, refusal.headers, PROBLEM_TYPE)
 
 
 def _as_problem(error: Exception) -> ProblemError:

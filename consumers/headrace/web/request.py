@@ -12,6 +12,7 @@ from headrace.operations import Operations
 from headrace.store.keys import Keys
 from headrace.web.authentication import Authenticator, Caller
 from headrace.web.history import LagHistory
+from headrace.web.problems import may_see_tracebacks
 from headrace.web.sender import RecordSender
 from headrace.web.stopping import Stopping
 
@@ -37,6 +38,9 @@ class ApiRequest:
     caller: Caller
     body: bytes
     idempotency_header: bytes | None
+
+    def __post_init__(self) -> None:
+        may_see_tracebacks.set(self.caller.workspace is None)
 
     @property
     def connection(self) -> Connection:

@@ -64,10 +64,12 @@ class Closing(Struct, eq=False):
         version = newest.version if newest.is_entity == self.of_entity or old.version is None else old.version
         # Whatever the old generation's code still asks for, as it is unwound, goes nowhere.
         summary, old.pending = JournalSummary(head, old.pending), []
-        summary.phase = old.phase
+        summary.phase, summary.tags = old.phase, old.tags
         data, at = Raw(self.data), max(now, old.children_until)
         number, types = old.generation_number + 1, types_of(self.data)
-        summary.add(Saved(number, version, head.retries, data, at, self.of_entity, self.signals, types))
+        summary.add(Saved(number, version, head.retries, data, at, self.of_entity, self.signals, types, old.tags))
+        if old.state is not None:
+            summary.set_state(old.state, now)
         if self.result is not None:
             summary.end(Ended(Status.COMPLETED, now, Raw(self.result), types=types_of(self.result)))
         elif old.stopped is not None:

@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Iterable
 from datetime import datetime
-from functools import cached_property, lru_cache
-from random import Random
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 from uuid import UUID
 
 from msgspec import Raw
 
+from headrace.engine.failures import describe
 from headrace.engine.replay.calls import Call, Task
 from headrace.engine.replay.generation import Generation
 from headrace.engine.replay.groups import All, Race, Window
@@ -19,10 +19,11 @@ from headrace.engine.replay.tickets import Section, Tickets
 from headrace.model import payloads
 from headrace.model.call_keys import CallKind
 from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
-from headrace.model.errors import BadInput, Code, HeadraceError
+from headrace.model.errors import BadInput, Code, HeadraceError, RunFailed
 from headrace.model.journal import COMPENSATED, OnConflict, Phase, Send, StartChild
 from headrace.model.letters import Letter
 from headrace.model.runs import MAX_CHILD_DEPTH
+from headrace.model.tags import MAX_TAGS, check_tags, from_stored, to_stored
 from headrace.sdk.app import WorkflowDefinition, definition_of, step_of, workflow_name
 from headrace.sdk.codec import UNHINTED, Codec, encode
 from headrace.sdk.locks import Lock
@@ -43,7 +44,7 @@ class RunContext:
         self._is_entity = definition.is_entity
         self._head = generation.summary.head
         self._tickets = Tickets(generation)
-        self._compensations: list[tuple[StepDefinition, list[Any], dict[str, Any]]] = []
+        self._compensations: list[tuple[StepDefinition, list[Any], dict[str, Any], str]] = []
         self._finished_with: bytes | None = None
 
     @property
@@ -76,7 +77,8 @@ class RunContext:
         return StepCall(self._generation, step, step.check_arguments(args), kwargs and step.check_keywords(kwargs))
 
     def _compensate(self, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._compensations.append((step, step.check_arguments(args), step.check_keywords(kwargs)))
+        after = str(self._generation.last_ended)
+        self._compensations.append((step, step.check_arguments(args), step.check_keywords(kwargs), after))
 
     def child(self, workflow: Any, input: Any = None, /, *, detached: bool = False, run_id: str | None = None) -> Call:
         generation, head = self._generation, self._head
@@ -93,7 +95,7 @@ class RunContext:
         key = generation.next_key(CallKind.CHILD.named(name))
         # Children that different generations start under one id must differ in their times, to be told apart.
         at = generation.now if run_id is None else max(generation.now, generation.summary.children_from)
-        run_id = run_id or f"{name[:40]}-{generation.unique(key)[:24]}"
+        run_id = generation.summary.child_ids.get(key, run_id) or f"{name[:40]}-{generation.unique(key)[:24]}"
         if detached:
             generation.summary.add_once(key, StartChild(key, at, run_id, name, Raw(data), False, types=types))
             return self._sent(run_id)
@@ -160,19 +162,43 @@ class RunContext:
         key = self._generation.next_key(CallKind.PHASE.named(), acts=False)
         self._generation.summary.add_once(key, Phase(key, phase, self._generation.now))
 
+    def set_state(self, value: Any) -> None:
+        if self._is_entity:
+            raise HeadraceError("ctx.set_state is for workflows; an entity's fields are its state")
+        if self._generation.may_note():
+            self._generation.state = payloads.encode(value, "the state")
+
+    def tag(self, /, **tags: str) -> None:
+        if self._generation.may_note():
+            self._add_tags(check_tags(tags))
+
+    def _tag_by_function(self, input: Any) -> None:
+        """The start's own tags stand, except on a rerun, whose origin may have had another input."""
+        function, summary = self._definition.tags, self._generation.summary
+        if function is None or summary.generation_number:
+            return
+        try:
+            tags = check_tags(function(input))
+            self._add_tags(tags if self._head.origin else tags | from_stored(summary.tags))
+        except Exception as error:
+            why = describe(error)
+            message = f"The tags function of {self._definition.name} failed: {why.message}"
+            raise RunFailed(why.code, message) from error
+
+    def _add_tags(self, tags: dict[str, str]) -> None:
+        summary = self._generation.summary
+        merged = from_stored(summary.tags) | tags
+        summary.tags = to_stored(check_tags(merged) if len(merged) > MAX_TAGS else merged)
+
     def now(self) -> datetime:
         generation = self._generation
         return to_datetime(generation.fact(generation.next_key(CallKind.NOW.named(), acts=False), generation.now))
 
-    @cached_property
-    def _chance(self) -> Random:
-        return Random(self._generation.unique("@random"))
-
     def random(self) -> float:
-        return self._chance.random()
+        return self._generation.chance.random()
 
     def uuid(self) -> UUID:
-        return UUID(int=self._chance.getrandbits(128), version=4)
+        return UUID(int=self._generation.chance.getrandbits(128), version=4)
 
     def finish(self, result: Any = None) -> None:
         if not self._is_entity:

@@ -4,9 +4,10 @@ The workflow runs ahead of the journal. That is safe because it can only ask: it
 effect, once the entries that were decided with it or before it are stored.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import islice
 
-from headrace.engine.failures import CLEANED_UP, Runaway, stopped
+from headrace.engine.failures import CLEANED_UP, Runaway, stopped, with_traceback
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.failure_reports import report_failure
 from headrace.engine.replay.generation import Generation, Mismatch
@@ -28,7 +29,7 @@ from headrace.engine.replay.interface import (
     Tick,
     Waits,
 )
-from headrace.engine.replay.interpreter import NOTES
+from headrace.engine.replay.interpreter import is_note
 from headrace.engine.replay.letting_go import UNKNOWN_WORKFLOW_AFTER_MS, Handover, Standing, unclaim_of
 from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.mailbox import Mailbox, RefuseUnread
@@ -50,11 +51,12 @@ from headrace.model.journal import (
     WriteDeadLetter,
 )
 from headrace.model.letters import Letter, Unread
-from headrace.model.runs import CANCELLED, Failure, Head, Status, Unclaim, failure
+from headrace.model.runs import CANCELLED, Failure, Head, Ongoing, SlowStep, Status, Unclaim, failure
 from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.catalog import Catalog
 
 _MESSAGES_PER_TICK = 64
+_SIGNALS_NAMED = 20
 _OVERDUE = Failure(Code.DEADLINE_EXCEEDED.value, "The run did not end before its deadline")
 _ACTS_ON_OTHERS = (StartChild, RetryChild, Send)
 
@@ -84,6 +86,8 @@ class Execution:
         self._closing: Closing | None = None
         self._parked: str | None = None
         self._deadline: int | None = None
+        # The signals that a failed run keeps for a retry.
+        self._left_unread: tuple[Letter, ...] = ()
         self._runaway: Runaway | None = None
         # Steps that the owner has been given and has not reported on, and steps that the code has given up.
         self._handed_out: dict[StepCall, None] = {}
@@ -112,7 +116,23 @@ class Execution:
             standing.wake_at, standing.waiting_for = self._live_deadline, closing.waiting_for
         else:
             standing.wake_at, standing.waiting_for = self.head.not_before, "its start time"
-        return unclaim_of(self.head, self.max_attempts, standing, handover, now)
+        unclaim = unclaim_of(self.head, self.max_attempts, standing, handover, now)
+        ongoing = self.ongoing(self.head.epoch + 1) if code is not None or self._left_unread else None
+        return unclaim if ongoing is None else unclaim._replace(ongoing=ongoing)
+
+    def ongoing(self, epoch: int, steps: tuple[SlowStep, ...] = ()) -> Ongoing | None:
+        """What the head should say of the run at that epoch, if anything. It changes nothing."""
+        code, unread = self._code, self._left_unread
+        awaits: Iterable[str] = ()
+        if code is not None:
+            awaits, unread = code.awaited_signals(), code.generation.signals.unread()
+        names, ids = tuple(islice(awaits, _SIGNALS_NAMED)), tuple(each.id for each in unread[-_SIGNALS_NAMED:])
+        return Ongoing(epoch, steps, names, ids) if steps or names or ids else None
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Those that its head should have. What code that does not fit has set is not wanted."""
+        return self.head.tags if self._parked else self._summary.tags
 
     def waits(self) -> Waits | None:
         """None unless the code is in memory. It changes nothing."""
@@ -237,7 +257,9 @@ class Execution:
             case GiveUp(runaway=runaway):
                 self.error = runaway if runaway.cause is None else runaway.cause
                 if self._summary.ended is None and self._closing is None:
-                    self._close(Closing(Ended(Status.FAILED, now, failure=runaway.failure)), now)
+                    self._close(
+                        Closing(Ended(Status.FAILED, now, failure=with_traceback(runaway.failure, self.error))), now
+                    )
             case Close():
                 self._unwind()
 
@@ -344,7 +366,7 @@ class Execution:
             self._close(Closing(stopped(_OVERDUE, now)), now)
             return
         in_flight = summary.in_flight
-        code.generation.replaying = not unstarted and self._has_run(history)
+        code.generation.replaying = bool(summary.origins) or (not unstarted and self._has_run(history))
         if history:
             code.replay(history)
             code.generation.replaying = False
@@ -368,7 +390,7 @@ class Execution:
         head = self.head
         if self._summary.saved is None or head.waiting_for or head.attempt > 1:
             return True
-        return not all(isinstance(entry, NOTES) for entry in history)
+        return not all(map(is_note, history))
 
     def _open_generation(self, now: int) -> LiveInterpreter:
         definition = choose_definition(self._catalog, self._summary)
@@ -417,6 +439,7 @@ class Execution:
         if closing.ended is not None:
             closing.end(summary, closing.ended, now)
             if closing.ended.failure is not None:
+                self._left_unread = closing.signals if closing.ended.retryable else ()
                 report_failure(self._catalog, summary)
             return
         self._summary = closing.save(summary, self._catalog.newest[self.head.workflow], now)

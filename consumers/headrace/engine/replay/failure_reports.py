@@ -6,10 +6,10 @@ import msgspec
 from msgspec import Raw
 
 from headrace.engine.replay.summary import JournalSummary
-from headrace.model.call_keys import CallKey, CallKind
+from headrace.model.call_keys import ON_FAILURE, CallKey, CallKind
 from headrace.model.errors import Code
 from headrace.model.journal import StartChild
-from headrace.model.runs import Status
+from headrace.model.runs import Status, identity_of, without_traceback
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.values import shapes
 
@@ -28,11 +28,13 @@ def report_failure(catalog: Catalog, summary: JournalSummary) -> None:
         return
     saved = summary.saved
     input, types = (saved.data, saved.types) if saved and not saved.entity else (Raw(head.input), head.types)
-    report = {"run_id": head.run_id, "workflow": head.workflow, "input": input, "error": ended.failure}
+    # The report is a run's input, which its workspace's keys may read.
+    error = without_traceback(ended.failure)
+    report = {"run_id": head.run_id, "workflow": head.workflow, "input": input, "error": error}
     shape = shapes.unpack(types)
     report_shape = shape and ["mapping", ["builtins", "dict"], [shapes.PLAIN] * 4, [None, None, shape, None]]
-    key = CallKey.of(CallKind.CHILD.named("@on_failure"), head.retries + 1)
-    unique = hashlib.blake2b(f"{head.key}/{head.order}/{key}".encode(), digest_size=12).hexdigest()
+    key = CallKey.of(CallKind.CHILD.named(ON_FAILURE), head.retries + 1)
+    unique = hashlib.blake2b(f"{identity_of(head)}/{key}".encode(), digest_size=12).hexdigest()
     if key not in summary.recorded:
         data, run_id = Raw(msgspec.json.encode(report)), f"{handler[:40]}-{unique}"
         start = StartChild(key, ended.at, run_id, handler, data, False, types=shapes.pack(report_shape or None))

@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
+from random import Random
 
 from headrace.engine.failures import Runaway
 from headrace.engine.replay.calls import REPEATS_ALLOWED, Arrived, Driver
@@ -18,11 +19,12 @@ from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
 from headrace.model.journal import Done, Entry, Fact, Failed, Notes
-from headrace.model.runs import MAX_CALLS, failure
+from headrace.model.runs import MAX_CALLS, failure, identity_of
 from headrace.sdk.steps import running_step
 
 # Runs of one workflow make the same calls, so they can share their keys.
 _key_of = lru_cache(maxsize=4096)(CallKey.of)
+_IN_A_STEP = "ctx works only in its workflow, not inside a step; return a value, and call ctx from there"
 running_workflow: ContextVar["Generation | None"] = ContextVar("headrace_workflow", default=None)
 
 
@@ -58,6 +60,12 @@ class Generation(Driver):
         self.replaying = self.muted = False
         self.calls = 0
         self.wakes: list[tuple[int, int, Recorded]] = []
+        self.last_ended = ""
+        # What the code has given to ctx.set_state since that was last journaled.
+        self.state: bytes | None = None
+        # In a fork's replay: the runs whose recorded calls it has yet to get past, the present one first.
+        self.origins = summary.origins
+        self._chance: Random | None = None
         self._features = features
         self._strays: Sequence[Work] = ()
         self._occurrences: dict[str, int] = {}
@@ -70,7 +78,7 @@ class Generation(Driver):
     def next_key(self, series: str, *, acts: bool = True) -> CallKey:
         """Count a call and give it its key. One that `acts` may change something outside the run."""
         if running_step.get() is not None:
-            raise Fatal("ctx works only in its workflow, not inside a step; return a value, and call ctx from there")
+            raise Fatal(_IN_A_STEP)
         self.calls += 1
         if self.closed or self.calls > MAX_CALLS:
             self._refuse()
@@ -79,6 +87,12 @@ class Generation(Driver):
             if (handling := sys.exception()) is not None:
                 self.handling.clean_up_after(handling)
         return self._count(series)
+
+    def may_note(self) -> bool:
+        """Whether the code may set tags or state now. Those are not calls, so adding them changes no replay."""
+        if running_step.get() is not None:
+            raise Fatal(_IN_A_STEP)
+        return not self.closed
 
     def _count(self, series: str) -> CallKey:
         number = self._occurrences[series] = self._occurrences.get(series, 0) + 1
@@ -139,10 +153,20 @@ class Generation(Driver):
     def return_signals(self, signals: list[Arrived]) -> None:
         self.signals.give_back(signals)
 
-    def unique(self, name: str) -> str:
+    @property
+    def chance(self) -> Random:
+        """Until it is past the calls that it reuses, a fork draws what its origin drew."""
+        if self._chance is None:
+            self._chance = Random(self.unique("@random", *self.origins[:1]))
+        return self._chance
+
+    def leave_origin(self) -> None:
+        self.origins, self._chance = self.origins[1:], None
+
+    def unique(self, name: str, identity: str = "") -> str:
         """An id that is the same on every replay, and different in any other run or generation."""
         summary = self.summary
-        seed = f"{summary.head.key}/{summary.head.order}/{summary.generation_number}/{name}"
+        seed = f"{identity or identity_of(summary.head)}/{summary.generation_number}/{name}"
         return hashlib.blake2b(seed.encode(), digest_size=16).hexdigest()
 
     def fact(self, key: CallKey, value: int) -> int:
@@ -179,6 +203,7 @@ class Generation(Driver):
         for each in new:
             self.summary.add(each)
         del self.open[entry.call]
+        self.last_ended = entry.call
         if self.children and isinstance(call, ChildCall | CancelledChildEnd):
             self.children.pop(call.run_id, None)
         call.end(value, error)

@@ -10,6 +10,7 @@ from headrace.model.journal import (
     Ended,
     Entry,
     Failed,
+    Forked,
     Received,
     Retried,
     RetryChild,
@@ -26,13 +27,18 @@ class History(NamedTuple):
     entries: list[Entry]
     # What must be journaled first, for an operator's retry that the journal does not know of yet.
     owed: list[Entry]
-    # The dedupe ids of the messages that the journal has.
+    # The dedupe ids of the messages that the journal has from this run's own inbox.
     received: set[str]
 
 
 def read_history(journal: Sequence[Entry], retries: int, now: int) -> History:
-    received = {entry.letter.dedupe_id for entry in journal if isinstance(entry, Received)}
-    entries = _without_voided(journal)
+    received: set[str] = set()
+    for entry in journal:
+        if type(entry) is Received:
+            received.add(entry.letter.dedupe_id)
+        elif type(entry) is Forked:
+            received.clear()
+    entries = without_voided(journal)
     known = (
         each.count if isinstance(each, Retried) else each.retries
         for each in entries
@@ -42,7 +48,7 @@ def read_history(journal: Sequence[Entry], retries: int, now: int) -> History:
     if retries > max(known, default=0):
         culprit = next((entry.culprit for entry in entries if isinstance(entry, Ended)), None)
         owed.append(Retried(retries, now, culprit))
-        entries = _without_voided([*journal, *owed])
+        entries = without_voided([*journal, *owed])
     if retries and (child := _child_to_retry(journal, entries, retries)):
         owed.append(child)
         entries.append(child)
@@ -62,7 +68,7 @@ def _child_to_retry(journal: Sequence[Entry], entries: Sequence[Entry], retries:
     return RetryChild(name, start.run_id, failed.child_retries)
 
 
-def _without_voided(entries: Sequence[Entry]) -> list[Entry]:
+def without_voided(entries: Sequence[Entry]) -> list[Entry]:
     """The entries from the last save on, less what operators' retries have voided."""
     start = max((index for index, entry in enumerate(entries) if isinstance(entry, Saved)), default=0)
     kept: list[Entry] = []

@@ -10,7 +10,7 @@ from headrace.engine.replay.calls import Task
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.context import Continue, RunContext
 from headrace.engine.replay.generation import Generation, Mismatch
-from headrace.model.call_keys import CallKind
+from headrace.model.call_keys import STATE, CallKind
 from headrace.model.errors import Cancelled, HeadraceError
 from headrace.model.journal import (
     Adopted,
@@ -18,7 +18,9 @@ from headrace.model.journal import (
     Done,
     Ended,
     Entry,
+    Fact,
     Failed,
+    Forked,
     Interrupted,
     Outcome,
     Received,
@@ -32,8 +34,13 @@ from headrace.model.runs import Failure, Status
 from headrace.sdk.app import WorkflowDefinition
 
 _DEADLOCKED = "Its branches await one another, so none can go on; await only calls that do not wait for this branch"
-# Entries that say nothing of what the code did.
-NOTES = (Consume, Adopted, Saved, Started)
+_NOTES = (Consume, Adopted, Saved, Started)
+_FORK_EARLIER = "; cancel this fork, and fork from an earlier step or restart the run"
+
+
+def is_note(entry: Entry) -> bool:
+    """Whether it says nothing of how far the code has come."""
+    return isinstance(entry, _NOTES) or (type(entry) is Fact and entry.call == STATE)
 
 
 class Interpreter:
@@ -54,6 +61,8 @@ class Interpreter:
         # In a replay, an interruption that came when the code was already over.
         self._late: Failure | None = None
         saved = generation.summary.saved
+        if saved is not None and saved.tags:
+            generation.summary.tags = saved.tags
         for letter in saved.signals if saved else ():
             generation.signals.receive(letter)
 
@@ -61,15 +70,20 @@ class Interpreter:
         """Bring the code as far as the journal. Its ending, if it gets there, waits for the next `drive`."""
         generation, summary = self.generation, self.generation.summary
         last = len(history) - 1
-        while last >= 0 and isinstance(history[last], NOTES):
+        while last >= 0 and is_note(history[last]):
             last -= 1
         self._replaying, generation.recorded_further = True, last >= 0
+        # What leads from a new fork's last reused result to its first call is new code, and takes patches.
+        is_new_fork = last >= 0 and type(history[last]) is Forked
+        new_from = _last_reused(history) if is_new_fork else len(history)
+        generation.replaying = generation.replaying and new_from >= 0
         if not (self.is_entity and summary.generation_number):
             self.start()
         try:
             for position, entry in enumerate(history):
                 if isinstance(entry, Outcome) and self.verdict is None:
                     generation.recorded_further = position < last
+                    generation.replaying = generation.replaying and position < new_from
                     self.apply(entry)
             for key, attempt in summary.attempts.items():
                 generation.check_origin(key, attempt.notes)
@@ -130,6 +144,9 @@ class Interpreter:
             tickets.leave_finished()
         if main is None or self._replaying:
             return
+        if generation.state is not None:
+            generation.summary.set_state(generation.state, generation.now)
+            generation.state = None
         if main.done:
             self._conclude(main)
         elif tickets.gates and not generation.summary.interrupted and (refused := tickets.refusal) is not None:
@@ -162,11 +179,16 @@ class Interpreter:
                 generation.interrupt(Cancelled(entry.failure.message, entry.failure.code))
             case Retried():
                 self.tickets.rejoin(entry.count)
+            case Forked():
+                generation.leave_origin()
+                if not generation.origins:
+                    self.tickets.rejoin(0)
         self.drive()
 
     def _stop_at(self, mismatch: Mismatch) -> None:
         error = self.main.error if self.main is not None else None
-        self.verdict = Mismatch(f"{mismatch}" + ("" if error is None else f" and raises {describe(error).message}"))
+        raises = "" if error is None else f" and raises {describe(error).message}"
+        self.verdict = Mismatch(f"{mismatch}{raises}{_FORK_EARLIER if self.generation.origins else ''}")
 
     def _conclude(self, main: Task) -> None:
         generation, error = self.generation, main.error
@@ -184,3 +206,8 @@ class Interpreter:
         if self._late is not None:
             closing.interrupt(self._late, generation.now)
         self.verdict = closing
+
+
+def _last_reused(history: Sequence[Entry]) -> int:
+    reused = (index for index, each in enumerate(history) if isinstance(each, Outcome) and type(each) is not Forked)
+    return max(reused, default=-1)

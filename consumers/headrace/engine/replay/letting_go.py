@@ -8,7 +8,7 @@ from msgspec import Struct
 from headrace.engine.replay.interface import Decision, Waits
 from headrace.engine.rules.delivery import QUARANTINE_FROM, group_size, is_suspect
 from headrace.model.journal import Ended
-from headrace.model.runs import Head, Parked, Status, Unclaim
+from headrace.model.runs import Head, Parked, Status, Unclaim, without_traceback
 from headrace.model.topics import ROUTER
 
 UNKNOWN_WORKFLOW_AFTER_MS = 600_000
@@ -137,7 +137,7 @@ def unclaim_of(head: Head, max_attempts: int, run: Standing, owner: Handover, no
         attempt = reset if owner.saved else None
         return Unclaim(Status.ENQUEUED, head.epoch, None, due=now, version=version, attempt=attempt)
     if run.ended is not None:
-        status, error = run.ended.status, run.ended.failure
+        status, error = run.ended.status, run.ended.failure and without_traceback(run.ended.failure)
         last = None if error else owner.last
         return Unclaim(status, head.epoch, owner.mail, attempt=reset, version=version, error=error, last=last)
     if run.parked is not None:

@@ -1,7 +1,7 @@
 """Turning what happens to a run into outcomes for its code: steps' results, mail and the passing of time."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Raw
 
@@ -71,6 +71,9 @@ class LiveInterpreter(Interpreter):
         if self.is_entity:
             return self.main is None and bool(mailbox.unread)
         return self.main is None or (bool(mailbox.unread) and mailbox.next_signal(self.generation.signals) is not None)
+
+    def awaited_signals(self) -> Iterable[str]:
+        return self._definition.shape.signal_names if self.is_entity else self.generation.signals.waits
 
     def start_next(self, now: int) -> None:
         """Start a workflow's continuation, or give an entity its next message."""

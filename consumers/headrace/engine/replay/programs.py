@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from headrace.engine.failures import describe_in_workflow
+from headrace.engine.failures import describe_in_workflow, with_traceback
 from headrace.engine.replay.calls import Call
 from headrace.engine.replay.context import Continue, RunContext, lock_key
 from headrace.engine.replay.generation import Mismatch, running_workflow
-from headrace.engine.replay.recorded import StepCall
+from headrace.engine.replay.recorded import Compensation
 from headrace.engine.replay.tickets import Section
-from headrace.model.errors import BadInput, Cancelled, StepFailed
+from headrace.model.errors import BadInput, Cancelled, Rejected, StepFailed
 from headrace.model.letters import Letter, Reply, reply_of
 from headrace.model.payloads import types_of
 from headrace.sdk.app import WorkflowDefinition
@@ -27,6 +27,8 @@ class Handled(NamedTuple):
 async def run_workflow(ctx: RunContext, definition: WorkflowDefinition, input: bytes) -> bytes:
     signature, lock = definition.signature, definition.lock
     arguments = signature.arguments(input, types_of(input))
+    if definition.tags is not None:
+        ctx._tag_by_function(arguments[0] if arguments else None)
     if lock is None:
         return signature.result.store(await _guarded(ctx, definition.code, (ctx, *arguments)))
     key: object = lock.key if lock.key is not None else f"workflow:{definition.name}"[:256]
@@ -61,7 +63,9 @@ async def handle_message(ctx: RunContext, definition: WorkflowDefinition, state:
         run_is_cancelled = isinstance(error, Cancelled) and summary.stopped is not None
         if run_is_cancelled or ctx._generation.closed or isinstance(error, MemoryError):
             raise
-        return Handled(state, None, (letter, Reply(failure=describe_in_workflow(error))))
+        why = describe_in_workflow(error)
+        why = why if isinstance(error, Rejected) else with_traceback(why, error, ctx._generation.handling)
+        return Handled(state, None, (letter, Reply(failure=why)))
 
 
 async def _guarded(ctx: RunContext, function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> Any:
@@ -113,7 +117,7 @@ async def _clean_up(ctx: RunContext, error: BaseException) -> None:
     first_failure: StepFailed | None = None
     while ctx._compensations:
         try:
-            await StepCall(generation, *ctx._compensations.pop())
+            await Compensation(generation, *ctx._compensations.pop())
         except StepFailed as failed:
             first_failure = first_failure or failed
     if first_failure is not None:

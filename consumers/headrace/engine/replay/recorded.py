@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from headrace.engine.replay.calls import Call
 from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import Cancelled, RunFailed, StepFailed
@@ -96,6 +98,26 @@ class StepCall(Work):
     def withdraw(self) -> None:
         super().withdraw()
         self.generation.abandoned.append(self)
+
+
+class Compensation(StepCall):
+    """Its entries say where it was registered, which tells a fork what has been undone."""
+
+    __slots__ = ("_registered_after",)
+
+    def __init__(
+        self,
+        generation: "Generation",
+        step: StepDefinition,
+        arguments: list[Any],
+        keywords: dict[str, Any],
+        registered_after: str,
+    ) -> None:
+        self._registered_after = registered_after
+        super().__init__(generation, step, arguments, keywords)
+
+    def notes(self, types: str = "") -> Notes:
+        return replace(super().notes(types) or Notes(), registered_after=self._registered_after)
 
 
 class Timer(Recorded):

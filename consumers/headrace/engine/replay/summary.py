@@ -4,7 +4,7 @@ from itertools import chain
 
 from msgspec import Raw
 
-from headrace.model.call_keys import REPORT_TO_PARENT, CallKey
+from headrace.model.call_keys import REPORT_TO_PARENT, STATE, CallKey
 from headrace.model.errors import Code
 from headrace.model.journal import (
     Adopted,
@@ -17,6 +17,7 @@ from headrace.model.journal import (
     Entry,
     Fact,
     Failed,
+    Forked,
     Interrupted,
     JoinLock,
     LeaveLock,
@@ -71,6 +72,12 @@ class JournalSummary:
         self.stopped: Failure | None = None
         self.phase: str | None = None
         self.ended: Ended | None = None
+        self.state: bytes | None = None
+        # They are not journaled, since a replay sets them again. The owner puts them on the head.
+        self.tags = head.tags
+        # For a fork: the identities of the runs that its first entries come from, and its children's ids.
+        self.origins: tuple[str, ...] = ()
+        self.child_ids: dict[CallKey, str] = {}
 
     def add(self, entry: Entry) -> None:
         self.pending.append(entry)
@@ -80,6 +87,10 @@ class JournalSummary:
         if name not in self.recorded:
             self.add(entry)
 
+    def set_state(self, state: bytes, now: int) -> None:
+        if state != self.state:
+            self.add(Fact(STATE, 0, now, Raw(state)))
+
     def observe(self, entry: Entry) -> None:
         if isinstance(entry, (Done, Failed)):
             self.outcomes += 1
@@ -87,7 +98,7 @@ class JournalSummary:
             if self.in_flight == entry.call:
                 self.in_flight = None
         elif isinstance(entry, Ended):
-            self.ended = entry
+            self.ended, self.tags = entry, entry.tags or self.tags
         elif isinstance(entry, Outcome):
             self._observe_outcome(entry)
         else:
@@ -104,14 +115,23 @@ class JournalSummary:
                     self.stopped = self.stopped or entry.failure
             case Retried():
                 self.retries = entry.count
+            case Forked():
+                self.origins += (entry.identity,)
+                # The origin's children are not this run's to wait for, and its version is not this run's either.
+                self.cancelled.clear()
+                self.version = self.head.version
 
     def _observe_note(self, entry: Entry) -> None:
         match entry:
+            case Fact() if entry.call == STATE:
+                self.state = bytes(entry.state)
             case Fact():
                 self.facts[entry.call] = entry.value
             case StartChild():
                 self.recorded.add(entry.call)
                 self.children_until = max(self.children_until, entry.at + 1)
+                if self.head.origin_step:
+                    self.child_ids[entry.call] = entry.run_id
                 if entry.awaited:
                     self.children[entry.call] = entry
             case Send(letter=Letter(kind="cancel")):
@@ -224,6 +244,8 @@ class JournalSummary:
                 types=ended.types,
             )
             self.add(Send(REPORT_TO_PARENT, head.parent, letter))
+        if self.tags != head.tags:
+            ended.tags = self.tags
         self.add(ended)
 
 

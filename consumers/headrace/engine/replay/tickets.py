@@ -82,7 +82,9 @@ class Section:
         entry = JoinLock(
             self.ticket, self.key, None if first else generation.now, lock.on_conflict, lock.limit, max_hold_ms
         )
-        generation.summary.add_once(self.ticket, entry)
+        # A fork asks only for the locks that it is inside once it is past the calls that it reuses.
+        if not generation.origins:
+            generation.summary.add_once(self.ticket, entry)
 
 
 class Tickets:
@@ -126,7 +128,10 @@ class Tickets:
             self.generation.summary.leave(section.ticket)
 
     def rejoin(self, retry: int) -> None:
-        """Ask again for the lock of every section that the code is in, since the failure gave them up."""
+        """Ask again for the lock of every section that the code is in.
+
+        The failure before a retry gave them up. A fork, for which `retry` is 0, has never had them.
+        """
         self.round = retry
         sections, self.sections = self.sections, {}
         for section in sections.values():

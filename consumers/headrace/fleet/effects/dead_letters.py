@@ -15,6 +15,7 @@ from headrace.model.logs import log
 from headrace.model.messages import Cancel, Message, Signal, Start, Update, message_id
 from headrace.model.records import Headers, Outgoing, Record, SendFailure
 from headrace.model.runs import Failure, Head, unscoped
+from headrace.model.tags import from_stored
 from headrace.model.topics import CONTROL, DEAD_LETTER, MAIN, kafka_topic
 
 # Handlers make up codes of their own, perhaps from their input.
@@ -42,7 +43,9 @@ class DeadLetters:
     def of_run(self, head: Head, why: Failure) -> Outgoing:
         """The run's start. Redriving it retries the run."""
         start = Start(workspace=head.workspace, workflow=head.workflow, run_id=head.run_id, input=Raw(head.input))
-        start.types = head.types
+        start.types, start.tags = head.types, from_stored(head.tags) or None
+        start.origin, start.origin_step = head.origin, head.origin_step
+        start.copy_id, start.copy_pages = head.copy_id, head.copy_pages
         letter = self._rebuilt(start, MAIN, head.workspace, head.run_id, why)
         letter.headers = (letter.headers or {}) | {records.ATTEMPT: str(head.attempt).encode()}
         return letter

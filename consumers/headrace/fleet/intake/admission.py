@@ -73,6 +73,7 @@ class Admitter:
             self._refuse_over_the_cap,
             StartLimits(store, policy, stamps, releaser, runs.features).hold_or_refuse,
             self._place,
+            self._keep_copies,
             self._store_and_begin,
             self._write_dead_letters,
             self._attend_to_early_mail,
@@ -82,6 +83,9 @@ class Admitter:
         """Whether the lane should reserve room: not if the run cannot start there now, whatever the throttle says."""
         start, now = arrival.start, self._store.now()
         rules = self._policy.rules(start.workspace, start.workflow)
+        # A fork's first pages are written when it is claimed.
+        if start.copy_pages:
+            return False
         stopped = rules.disabled or rules.paused_until > now or (rules.slow and lane != ROUTER)
         return not (stopped or is_suspect(arrival.attempt) or (start.at and start.at.timestamp() * 1000 > now))
 
@@ -124,6 +128,10 @@ class Admitter:
                 reason = self._why_redirected(head, arrival)
                 birth = transitions.ENQUEUE if head.not_before is None else transitions.DELAY
                 birth.apply(head, due=head.not_before or batch.now, lane=ROUTER if reason else head.lane, reason=reason)
+
+    async def _keep_copies(self, batch: StartBatch) -> None:
+        if forks := [head for head in batch.heads if head.copy_pages]:
+            await self._store.fork_copies.keep(forks)
 
     async def _store_and_begin(self, batch: StartBatch) -> None:
         """Insert the heads, read the mail that came before them, and begin the runs that this worker owns."""

@@ -86,6 +86,9 @@ def new_head(key: str, arrival: Arrival, stamps: Stamps, now: int) -> Head:
         head.types = start.types
     if start.tags:
         head.tags = to_stored(start.tags)
+    if start.origin:
+        head.origin, head.origin_step = start.origin, start.origin_step
+        head.copy_id, head.copy_pages = start.copy_id, start.copy_pages
     if start.cause:
         head.cause = chain_of(start.cause)
     if record.headers and _TRACEPARENT.fullmatch(trace := record.headers.get(records.TRACEPARENT, b"")):

@@ -10,6 +10,7 @@ from headrace.engine.replay.execution import Execution
 from headrace.engine.rules.capacity import Shares
 from headrace.engine.rules.memory import Memory
 from headrace.engine.rules.pace import Weights
+from headrace.fleet.chores.progress import LOOK_SECONDS, note_progress
 from headrace.fleet.chores.recovery import Recovery
 from headrace.fleet.effects.dead_letters import DeadLetters
 from headrace.fleet.effects.locks import LockManager
@@ -138,6 +139,7 @@ class Executor:
         await self.policy.refresh()
         await self.recovery.refresh_features()
         self.supervision.keep("chore", "own-runs", self.recovery.check_owned_runs, min(0.5, self.lease.beat_seconds))
+        self.supervision.keep("chore", "progress", partial(note_progress, self.store, self.runs), LOOK_SECONDS)
         self.supervision.keep("chore", "clock", self.store.database.sync_clock, 30)
 
     def stop_starting(self) -> None:

@@ -48,11 +48,11 @@ from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.size import RunSize
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.supervision import cause_of
-from headrace.model.journal import Done, Effect, Ended, Entry, LeaveLock, Page, Phase, Saved
+from headrace.model.journal import Done, Effect, Ended, Entry, Forked, LeaveLock, Page, Phase, Saved
 from headrace.model.letters import Letter, Unread
 from headrace.model.logs import log
 from headrace.model.payloads import SMALL_BYTES
-from headrace.model.runs import FINISHED, Head, Status, Unclaim, scoped
+from headrace.model.runs import FINISHED, Head, Ongoing, Status, Unclaim, scoped
 from headrace.model.topics import ROUTER
 from headrace.store.journal import Draft, draft
 
@@ -63,6 +63,8 @@ _SLICE = 100
 _SLICE_MS = 10_000
 # An entity lets go at least this often, which is when its old pages are deleted.
 _SAVES_PER_CLAIM = 1000
+# A shorter wait for a worker is not worth showing.
+_NOTED_QUEUE_MS = 100
 _UNDECIDED = Decision()
 
 
@@ -106,6 +108,7 @@ class ActiveRun:
         "_outbox_busy",
         "_outbox_seq",
         "_outcomes",
+        "_queued_since",
         "_reading_mail",
         "_repeats_effects",
         "_saved_seq",
@@ -125,6 +128,8 @@ class ActiveRun:
         "lane",
         "mail_known",
         "reservation",
+        "said_ongoing",
+        "said_tags",
         "said_waiting_for",
         "seq",
         "since",
@@ -147,6 +152,7 @@ class ActiveRun:
         self.head = head
         self.execution = execution
         self.since = self.env.now()
+        self._queued_since = (head.not_before or head.created) if head.epoch == 1 else head.was_due or head.due
         self.unclaiming = self.gone = False
         self._stopping = self._forced = self._isolating = False
         # It was handed back with steps at work, which its next owner must execute again.
@@ -170,8 +176,10 @@ class ActiveRun:
         self._reading_mail = self._inbox_changed = False
         self._memory = lane.capacity.memory
         self._size = RunSize(reservation.memory, self._memory, head)
-        # What its head says that it waits for, while it is owned.
+        # What has been sent to its head while it is owned.
         self.said_waiting_for: str | None = None
+        self.said_ongoing: Ongoing | None = None
+        self.said_tags = head.tags
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0
         # When its present stay began, and whether its lock's grant and its next update should come from this worker.
@@ -283,7 +291,12 @@ class ActiveRun:
         """Draft the page to commit. It holds whatever has been decided since the run queued for the commit."""
         if self._next_entries:
             self._gather()
-        return draft(self.head.key, self.seq, self.head.epoch, self._unwritten)
+        page = draft(self.head.key, self.seq, self.head.epoch, self._unwritten)
+        if self._queued_since is not None:
+            if self.since - self._queued_since >= _NOTED_QUEUE_MS:
+                page.document["queued"] = [self._queued_since, self.since]
+            self._queued_since = None
+        return page
 
     def appended(self, page: Draft) -> None:
         if self.gone:
@@ -338,6 +351,8 @@ class ActiveRun:
                 self._saves += 1
             elif isinstance(entry, (Effect, Phase)) and seq >= self.head.outbox and not self._outbox_broken:
                 self._effects.append(entry)
+            elif type(entry) is Forked:
+                self._effects.clear()
 
     def _should_yield(self) -> bool:
         done = self._outcomes + self._saves
@@ -386,6 +401,11 @@ class ActiveRun:
                 self._size.add_result(len(outcome))
             self._tell(StepEnded(attempt.call, outcome, attempt.started), self.env.now())
         self.advance()
+
+    def ongoing(self, started_before: int) -> Ongoing | None:
+        """What its head should say while it is owned: nothing, unless a step is slow or its head says that one is."""
+        steps, epoch = self._steps.slow(started_before), self.head.epoch
+        return self.execution.ongoing(epoch, steps) or Ongoing(epoch) if steps or self.said_ongoing else None
 
     def waiting_for(self) -> str | None:
         """Name the step that the run is stuck behind, if only code that will not return keeps it from going on."""
@@ -576,6 +596,9 @@ class ActiveRun:
             unclaim = unclaim._replace(left=head.epoch + 1, size=self._size.hint)
         if saved or self._outbox_seq != head.outbox:
             unclaim = unclaim._replace(base=self._saved_seq if saved else None, outbox=self._outbox_seq)
+        # A write of `said_tags` may or may not come before this one.
+        if (tags := self.execution.tags) != head.tags or tags != self.said_tags:
+            unclaim = unclaim._replace(tags=tags or None)
         committer.unclaim(self, unclaim)
 
     def unclaim_missed(self, mail: int) -> None:

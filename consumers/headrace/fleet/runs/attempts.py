@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,10 +12,13 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
-from headrace.engine.failures import Stall, describe, leaves
+from msgspec.structs import replace
+
+from headrace.engine.failures import Stall, describe, leaves, with_traceback
 from headrace.engine.replay.interface import StepError
 from headrace.engine.replay.recorded import StepCall
-from headrace.fleet.runs.containment import raised_at
+from headrace.engine.tracebacks import stack_of
+from headrace.fleet.runs.containment import frames_of_task, frames_of_thread, raised_at
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
 from headrace.model import payloads
@@ -55,6 +59,7 @@ class StepAttempt:
         "_seconds",
         "_task",
         "_thread_calls",
+        "_thread_id",
         "_timer",
         "_weight",
         "attempt",
@@ -77,6 +82,7 @@ class StepAttempt:
         self._error: BaseException | None = None
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._thread_id = 0
         self._thread_calls: list[Future[Any]] | None = None
 
     @property
@@ -208,6 +214,7 @@ class StepAttempt:
         if (function := self._begin()) is None:
             return
         if self.call.step.timeout_seconds is not None:
+            self._thread_id = threading.get_ident()
             env.tasks.loop.call_soon_threadsafe(self._start_timer, context=Context())
         try:
             self._outcome = self._encoded(function(*self.call.arguments))
@@ -254,11 +261,13 @@ class StepAttempt:
 
     def _time_out(self) -> None:
         step = self.call.step
+        frames = frames_of_task(self._task) if self._task else frames_of_thread(self._thread_id)
         self.cancel()
         self._run.env.metrics.steps.count(step.name, "timeout", step.timeout_seconds or 0.0)
         why = failure(
             Code.STEP_TIMEOUT, f"Step {step.name} did not end within {step.timeout_seconds:g} s", "TimeoutError"
         )
+        why = replace(why, traceback=stack_of(frames, f"TimeoutError: {why.message}"))
         self._log("step.timed_out", TimeoutError(why.message), StepError(why), seconds=step.timeout_seconds)
         self._run.attempt_timed_out(self, StepError(why))
 
@@ -301,6 +310,11 @@ class StepAttempt:
 
 
 def _step_error(error: BaseException) -> StepError:
+    outcome = _meaning(error)
+    return outcome._replace(failure=with_traceback(outcome.failure, error))
+
+
+def _meaning(error: BaseException) -> StepError:
     if isinstance(error, Stall):
         return StepError(error.failure, fatal=True)
     name, seconds = type(error).__name__, None

@@ -8,12 +8,15 @@ from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runs.warm import Warm
 from headrace.fleet.runtime.lease import Lease
-from headrace.model.journal import Page
-from headrace.model.runs import Head, Parked, Status, Unclaim
-from headrace.store.journal import draft
+from headrace.model.errors import Code
+from headrace.model.journal import Crash, Ended, Page
+from headrace.model.runs import Failure, Head, Parked, Status, Unclaim
+from headrace.store.journal import claim_draft, draft
 from headrace.store.store import Store
 
 _UNREADABLE = "a worker that can read its journal"
+_NO_COPY = Failure(Code.RUN_NOT_FOUND.value, "The results that this fork was to reuse are gone; fork its origin again")
+_NO_COPY_TO_RETRY = "the results that it was to reuse are gone; fork its origin again"
 
 
 class _Claim:
@@ -34,6 +37,14 @@ class _Claim:
         if not (granted := self.reservation.memory.reserve(self.size + more_bytes)):
             self.refused = self.size + more_bytes
         return granted
+
+    @property
+    def lacks_copied_pages(self) -> bool:
+        """Whether it is a fork whose journal does not have all of its origin's entries yet."""
+        if not self.head.copy_pages or self.head.base or self.warm is not None:
+            return False
+        written = [page.entries for page in self.pages if page.entries]
+        return len(written) < self.head.copy_pages and not (written and type(written[-1][-1]) is Ended)
 
     def add(self, pages: list[Page]) -> None:
         self.pages += pages
@@ -81,6 +92,7 @@ class Claimer:
             if each.warm is not None:
                 each.seq, each.size = each.warm.seq, each.warm.size
         ready, unreadable = await self._read_and_fence({head.key: claims[head.key] for head in roomy})
+        ready = [each for each in ready if not each.lacks_copied_pages or await self._copy_in(each)]
         await self._give_back([*(each for each in claims.values() if each.refused), *unreadable])
 
         owned = await store.heads.still_owned([each.head for each in ready])
@@ -94,7 +106,7 @@ class Claimer:
                 run = self._runs.begin(
                     lane, each.reservation, head, mail, pages, each.seq, each.warm, asked=head.key in asked
                 )
-                if run.execution.was_waiting and _died_after(head, pages[-1]):
+                if run.execution.was_waiting and pages and _died_after(head, pages[-1]):
                     waiting.append(head)
         await store.heads.refund(waiting)
 
@@ -112,7 +124,10 @@ class Claimer:
             current = [left[key] for key, pages in found.items() if all(p.epoch < left[key].head.epoch for p in pages)]
             ready += [each for each in current if each.fenced]
             unfenced = [each for each in current if not each.fenced]
-            outcome = await journal.append([draft(each.head.key, each.seq, each.head.epoch, ()) for each in unfenced])
+            now = self._store.now()
+            outcome = await journal.append(
+                [claim_draft(each.head.key, each.seq, each.head.epoch, _crash(each.head, now)) for each in unfenced]
+            )
             for index, each in enumerate(unfenced):
                 if index not in outcome.fenced and index not in outcome.refused:
                     each.seq += 1
@@ -120,6 +135,19 @@ class Claimer:
             # The last owner got one more page in: read it, and try the next place.
             left = {unfenced[index].head.key: unfenced[index] for index in sorted(outcome.fenced)}
         return ready, unreadable
+
+    async def _copy_in(self, claim: _Claim) -> bool:
+        """Append a fork's copied pages, from where its last owner stopped. Returns whether the run may begin."""
+        store, head = self._store, claim.head
+        while claim.lacks_copied_pages:
+            entries = await store.fork_copies.page(head, sum(bool(page.entries) for page in claim.pages))
+            entries = entries or [Ended(Status.FAILED, store.now(), failure=_NO_COPY, no_retry=_NO_COPY_TO_RETRY)]
+            page = draft(head.key, claim.seq, head.epoch, entries)
+            if not claim.has_room(page.bytes) or any(await store.journal.append([page])):
+                return False
+            claim.add([Page(claim.seq, head.epoch, entries, "saved" in page.document, page.bytes)])
+        await store.fork_copies.remove(head)
+        return True
 
     async def _give_back(self, claims: Sequence[_Claim]) -> None:
         """Unclaim runs that cannot begin. One that was too large stores its size, to be claimed when there is room."""
@@ -136,6 +164,14 @@ class Claimer:
         await self._store.heads.unclaim(unclaims)
         for each in claims:
             self._resumes.nudge(each.head.lane, each.head.workspace)
+
+
+def _crash(head: Head, now: int) -> Crash | None:
+    """For a run whose last owner did not let go. Recovery and this claim have each raised the epoch since."""
+    if head.attempt == 1:
+        return None
+    steps = head.ongoing.steps if head.ongoing and head.ongoing.epoch == head.epoch - 2 else ()
+    return Crash(now, head.attempt, steps[0].call if steps else "")
 
 
 def _died_after(head: Head, page: Page) -> bool:

@@ -2,10 +2,14 @@
 
 import asyncio
 from collections.abc import Container
+from itertools import islice
 
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.rules.pace import Weights
 from headrace.fleet.runs.attempts import Owner, StepAttempt
+from headrace.model.runs import SlowStep
+
+_SLOW_NOTED = 20
 
 
 class RunSteps:
@@ -32,6 +36,14 @@ class RunSteps:
     def weight(self, weights: Weights, workspace: str) -> int:
         """The thread time that the ready steps are likely to take."""
         return sum(weights.of_step(call.step.name, workspace) for call in self.ready if not call.step.is_async)
+
+    def slow(self, started_before: int) -> tuple[SlowStep, ...]:
+        """The first of the attempts that have been executing since then, and are still wanted."""
+        slow = (each for each in self.attempts.values() if 0 < each.started < started_before and not each.cancelled)
+        return tuple(
+            SlowStep(str(each.call.key), each.call.step.label or "", each.attempt, each.started)
+            for each in islice(slow, _SLOW_NOTED)
+        )
 
     def start(self, run: Owner, allowed: bool) -> None:
         ready, self.ready = self.ready, []

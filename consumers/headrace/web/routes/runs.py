@@ -1,4 +1,4 @@
-"""Starting, showing and retrying runs."""
+"""Starting, showing and repairing runs."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,15 +10,18 @@ from fastapi import Response
 from msgspec import Meta, Raw, field
 
 from headrace.client.connection import new_id
-from headrace.client.description import RunDescription, describe
+from headrace.client.description import FullRunDescription, RunDescription, describe_fully
+from headrace.client.repair import Rerun, fork, restart
 from headrace.client.retry import retry
 from headrace.client.run_detail import UnreadMail
 from headrace.client.timeline import Span
 from headrace.model.errors import Code
+from headrace.model.features import Feature
 from headrace.model.messages import Start, Tags
 from headrace.model.payloads import NULL
 from headrace.model.runs import Head, Status, scoped
 from headrace.model.topics import START_LANES
+from headrace.store.saved_state import read_state
 from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment, Wait, null
 from headrace.web.paths import API, to_segment
 from headrace.web.problems import ProblemError, answer
@@ -51,7 +54,7 @@ class Started(msgspec.Struct):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(RunDescription):
+class Run(FullRunDescription):
     """A run with its input and result. `result` is null until the run has completed."""
 
     input: Raw
@@ -66,6 +69,27 @@ class Timeline(msgspec.Struct):
     truncated: bool
     unread: list[UnreadMail]
     more_unread: bool
+    no_retry: Annotated[str | None, Meta(description="Why a failed run cannot be retried, if it cannot")]
+
+
+class State(msgspec.Struct):
+    """An entity's saved fields, or what a workflow last gave to `ctx.set_state`. Null until there is any."""
+
+    state: Raw
+
+
+class ForkRun(Body):
+    """A fork from a call such as `charge#1`. With no `run_id`, the same request always gives the same run."""
+
+    from_step: Annotated[str, Meta(min_length=1)]
+    run_id: Name | None = None
+
+
+class RestartRun(Body):
+    """A restart, by default with the run's own input. With no `run_id`, the same request gives the same run."""
+
+    input: Raw = field(default_factory=Raw)
+    run_id: Name | None = None
 
 
 async def start_without_waiting(request: ApiRequest, workspace: str) -> Response:
@@ -98,7 +122,32 @@ async def show_timeline(request: CurrentRequest, workspace: Segment, run_id: Seg
     detail = await request.operations.runs.show(run_id, workspace=workspace)
     if detail.run.status is Status.UNKNOWN and not detail.unread:
         _found(None, workspace, run_id)
-    return answer(Timeline(detail.timeline, detail.children, detail.truncated, detail.unread, detail.more_unread))
+    return answer(
+        Timeline(detail.timeline, detail.children, detail.truncated, detail.unread, detail.more_unread, detail.no_retry)
+    )
+
+
+@routes.add(f"GET {RUN}/state", {200: State})
+async def show_state(request: CurrentRequest, workspace: Segment, run_id: Segment) -> Response:
+    """Read a run's state straight from storage."""
+    head = await stored_head(request, workspace, run_id)
+    data, _ = await read_state(request.connection.store, head.key)
+    return answer(State(Raw(data or NULL)))
+
+
+@routes.add(f"POST {RUN}/fork", {202: Rerun}, body=ForkRun, idempotent=True)
+async def fork_run(request: CurrentRequest, workspace: Segment, run_id: Segment) -> Response:
+    """Start a new run that reuses the results from before a call. 409, with the reason, if that is not safe."""
+    body, head = request.read(ForkRun), await stored_head(request, workspace, run_id)
+    return _accepted(await fork(request.connection, head, body.from_step, body.run_id or _keyed_id(request)))
+
+
+@routes.add(f"POST {RUN}/restart", {202: Rerun}, body=RestartRun, idempotent=True)
+async def restart_run(request: CurrentRequest, workspace: Segment, run_id: Segment) -> Response:
+    """Start a new run of the same workflow that reuses nothing."""
+    body, head = request.read(RestartRun), await stored_head(request, workspace, run_id)
+    input = bytes(checked(body.input, "input")) or None
+    return _accepted(await restart(request.connection, head, input, body.run_id or _keyed_id(request)))
 
 
 @routes.add(f"POST {RUN}/retry", {200: Run})
@@ -122,7 +171,7 @@ def _found(head: Head | None, workspace: str, run_id: str) -> Head:
 
 async def _start(request: ApiRequest, workspace: str) -> str:
     body = request.read(StartRun)
-    run_id = body.run_id or _run_id(request.idempotency_key)
+    run_id = body.run_id or _keyed_id(request) or new_id()
     start = Start(
         workspace=workspace,
         workflow=body.workflow,
@@ -132,16 +181,20 @@ async def _start(request: ApiRequest, workspace: str) -> str:
         deadline=body.deadline,
         tags=body.tags or None,
     )
-    await request.services.sender.send(request.connection.outgoing(START_LANES[body.lane], body.key or run_id, start))
+    record = request.connection.outgoing(START_LANES[body.lane], body.key or run_id, start)
+    if start.tags:
+        await request.connection.require(Feature.TAGS)
+    await request.services.sender.send(record)
     return run_id
 
 
-def _run_id(idempotency_key: str | None) -> str:
-    """Derive a run id from an idempotency key, or make one. It is hashed, so it never lands on a run that was named."""
-    return hashlib.blake2b(idempotency_key.encode(), digest_size=16).hexdigest() if idempotency_key else new_id()
+def _keyed_id(request: ApiRequest) -> str | None:
+    """A run id from the idempotency key, if there is one. It is hashed, so it never lands on a run that was named."""
+    key = request.idempotency_key
+    return hashlib.blake2b(key.encode(), digest_size=16).hexdigest() if key else None
 
 
-def _accepted(started: Started) -> Response:
+def _accepted(started: Started | Rerun) -> Response:
     location = f"{API}/workspaces/{to_segment(started.workspace)}/runs/{to_segment(started.run_id)}"
     return answer(started, 202, {"location": location})
 
@@ -160,4 +213,5 @@ async def _ended(request: ApiRequest, key: str, wait: float) -> Head | None:
 
 async def _run(request: ApiRequest, head: Head) -> Run:
     ending = await request.connection.store.journal.ending(head.key) if head.status is Status.COMPLETED else None
-    return Run(**vars(describe(head)), input=Raw(head.input), result=ending.result if ending else Raw(NULL))
+    run = await describe_fully(request.connection.store, head, Raw(head.input))
+    return Run(**vars(run), result=ending.result if ending else Raw(NULL))
