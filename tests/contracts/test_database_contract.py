@@ -265,3 +265,16 @@ def test_memory_agrees_with_mongodb(memory, mongo):
         assert list(outcomes(memory, *arguments)) == list(outcomes(mongo, *arguments))
 
     agree()
+
+
+def test_a_partial_index_on_an_array_gives_each_document_once_and_in_order(db):
+    db.prepare([Index("c", "tagged", ("tags", "order"), "tags")])
+    tags = {"a": ["x", "y"], "b": ["w", "x"], "c": ["y"], "d": [], "e": ["x", "x", "z"]}
+    db.insert("c", [{"_id": "f", "order": "f"}, *({"_id": id, "order": id, "tags": tags[id]} for id in tags)])
+    by_tag = {"index": "tagged", "sort": [("order", -1)]}
+    assert db.ids({"tags": "x"}, **by_tag) == ["e", "b", "a"]
+    assert db.ids({"tags": "x", "order": {"$gt": "", "$lt": "e"}}, skip=1, limit=1, **by_tag) == ["a"]
+    assert db.count("c", {"tags": "x"}, index="tagged") == 3
+    assert db.count("c", {"tags": "x", "$and": [{"tags": "y"}]}, index="tagged") == 1
+    db.update("c", [Update({"_id": "f"}, {"$set": {"tags": ["x"]}}), Update({"_id": "a"}, {"$unset": {"tags": ""}})])
+    assert db.ids({"tags": "x"}, **by_tag) == ["f", "e", "b"]

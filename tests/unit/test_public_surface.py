@@ -4,6 +4,7 @@ A line may be added there. One that changes or goes breaks somebody's program.
 `python -m tests.unit.test_public_surface` rewrites the file.
 """
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -15,6 +16,11 @@ import headrace
 import headrace.testing
 from headrace.cli.main import COMMANDS
 from headrace.client.async_run import AsyncRun
+from headrace.client.finding import RunFilters
+from headrace.client.limits import WorkspaceLimits
+from headrace.client.results import BulkResult, Refusal
+from headrace.client.schedules import ScheduleInfo
+from headrace.client.workflows import Switches, WorkflowSummary
 from headrace.model.errors import Code
 from headrace.model.settings import Settings
 from headrace.web.app import _SUBJECTS
@@ -52,8 +58,11 @@ def python_api():
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     client = headrace.AsyncClient(Settings())
-    for part in ("locks", "rows"):
+    for part in ("locks", "rows", "runs", "limits", "workflows", "schedules"):
         yield from list(members(f"client.{part}", type(getattr(client, part))))[1:]
+    yield from (f"client.runs filter {name}" for name in RunFilters.__annotations__)
+    for kind in (BulkResult, Refusal, WorkspaceLimits, Switches, WorkflowSummary, ScheduleInfo):
+        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
 
 
 def flags(name, command):

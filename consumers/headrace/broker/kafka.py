@@ -134,9 +134,10 @@ class KafkaBroker:
     async def fetch(self, lane: str, partition: int, offset: int) -> Record | None:
         return await self._admin.run(reader.fetch, self._admin, lane, partition, offset)
 
-    async def records(self, lane: str) -> AsyncIterator[Record]:
-        """Every record that exists now, oldest first within each partition, in bounded memory."""
-        found = reader.read(self._admin, {(lane, index): log for index, log in (await self.offsets(lane)).items()})
+    async def records(self, lane: str, within: Mapping[int, range] | None = None) -> AsyncIterator[Record]:
+        """The records that exist now, or those `within` offsets. Oldest first in each partition, in bounded memory."""
+        logs = await self.offsets(lane) if within is None else within
+        found = reader.read(self._admin, {(lane, index): log for index, log in logs.items()})
         try:
             while chunk := await self._admin.run(reader.next_chunk, found):
                 for record in chunk:

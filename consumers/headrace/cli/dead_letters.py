@@ -74,8 +74,8 @@ def redrive(
             "redrive",
             "dead letter",
             on.call(letters.count(code=code, workspace=workspace, again=again)),
-            lambda progress: on.call(
-                letters.redrive_all(code=code, workspace=workspace, again=again, progress=progress)
+            lambda bound, progress: on.call(
+                letters.redrive_all(code=code, workspace=workspace, again=again, bound=bound, progress=progress)
             ),
             dry_run=dry_run,
             yes=yes,

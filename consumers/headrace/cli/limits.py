@@ -1,22 +1,37 @@
 """`headrace limits`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from headrace.cli.common import ConfigOption, JsonOption, print_object, print_table
-from headrace.cli.operating import AnyWorkspaceOption, LimitOption, fields, first_items, group, session
+from headrace.cli.operating import (
+    AnyWorkspaceOption,
+    LimitOption,
+    SearchOption,
+    fields,
+    first_items,
+    group,
+    note_padding,
+    session,
+)
+from headrace.client.limits import Sort, WorkspaceLimits
 from headrace.model.errors import BadInput, Code
 
 app = group()
 
-WorkspaceArgument = Annotated[str | None, typer.Argument(metavar="WORKSPACE", help="The workspace.")]
+WorkspaceArgument = Annotated[
+    str | None, typer.Argument(metavar="WORKSPACE", callback=note_padding, help="The workspace.")
+]
 
 
 @app.command()
 def show(
     name: WorkspaceArgument = None,
     workspace: AnyWorkspaceOption = None,
+    search: SearchOption = None,
+    sort: Annotated[Sort, typer.Option(help="`held` puts those with the most held runs first.")] = "name",
     limit: LimitOption = 1000,
     json: JsonOption = False,
     config: ConfigOption = None,
@@ -24,8 +39,10 @@ def show(
     """Show a workspace's limits, what is left of them and its held runs. With no workspace, list all of them."""
     with session(config) as on:
         if name is None and workspace is None:
-            every = on.call(first_items(lambda size, cursor: on.limits.list(limit=size, cursor=cursor), limit))
-            print_table(map(fields, every), json=json, empty="No workspace has a run or limits of its own.")
+            read = partial(on.limits.list, search=search, sort=sort)
+            every = on.call(first_items(lambda size, cursor: read(limit=size, cursor=cursor), limit))
+            empty = "No workspace matches." if search else "No workspace has a run or limits of its own."
+            print_table(map(fields if json else _summary, every), json=json, empty=empty)
         else:
             print_object(fields(on.call(on.limits.show(_named(name, workspace)))), json=json)
 
@@ -56,6 +73,10 @@ def reset(
     """Give a workspace the fleet's limits again."""
     with session(config) as on:
         print_object(fields(on.call(on.limits.reset(_named(name, workspace)))), json=json)
+
+
+def _summary(limits: WorkspaceLimits) -> dict[str, object]:
+    return {name: value for name, value in fields(limits).items() if not name.startswith("fleet_")}
 
 
 def _named(argument: str | None, option: str | None) -> str:

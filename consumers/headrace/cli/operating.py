@@ -14,8 +14,8 @@ from headrace.cli.common import print_json, print_note, settings
 from headrace.client.async_run import AsyncRun
 from headrace.client.blocking import LoopThread
 from headrace.client.connection import Connection
-from headrace.client.filters import parse_tags
-from headrace.client.results import MAX_PAGE, BulkResult, Page, Progress, no_progress
+from headrace.client.filters import padding_warnings, parse_tags, tag_texts
+from headrace.client.results import MAX_PAGE, BulkResult, Counted, Page, Progress, no_progress
 from headrace.model import payloads
 from headrace.model.durations import parse_duration
 from headrace.model.errors import BadInput, Code, HeadraceError
@@ -25,11 +25,22 @@ from headrace.operations.bulk_start import parse_json
 
 T = TypeVar("T")
 
-WorkspaceOption = Annotated[str, typer.Option("--workspace", "-w", metavar="NAME", help="The workspace.")]
-AnyWorkspaceOption = Annotated[
-    str | None, typer.Option("--workspace", "-w", metavar="NAME", help="Only this workspace.")
+
+def note_padding(parameter: typer.CallbackParam, name: str | None) -> str | None:
+    """The callback of a parameter that takes a name."""
+    for warning in padding_warnings([(f"The {parameter.name}", name)]):
+        print_note(warning)
+    return name
+
+
+WorkspaceOption = Annotated[
+    str, typer.Option("--workspace", "-w", metavar="NAME", callback=note_padding, help="The workspace.")
 ]
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
+AnyWorkspaceOption = Annotated[
+    str | None, typer.Option("--workspace", "-w", metavar="NAME", callback=note_padding, help="Only this workspace.")
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", callback=note_padding, help="The run's id.")]
+SearchOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Only names that hold this, in any case.")]
 LimitOption = Annotated[int, typer.Option(min=1, help="Show at most this many.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first. Only a terminal is ever asked.")]
@@ -80,7 +91,10 @@ def seconds(text: str, option: str) -> float:
 
 
 def tags_of(given: list[str] | None) -> dict[str, str]:
-    return parse_tags(given or (), "--tag", "=")
+    tags = parse_tags(given or (), "--tag", "=")
+    for warning in padding_warnings(tag_texts(tags)):
+        print_note(warning)
+    return tags
 
 
 def fields(value: Any) -> dict[str, Any]:
@@ -136,9 +150,17 @@ def progress_bar(title: str, total: int | None) -> Iterator[Progress]:
 
 
 def change_many(
-    verb: str, noun: str, count: int, change: Callable[[Progress], BulkResult], *, dry_run: bool, yes: bool, json: bool
+    verb: str,
+    noun: str,
+    found: Counted,
+    change: Callable[[str, Progress], BulkResult],
+    *,
+    dry_run: bool,
+    yes: bool,
+    json: bool,
 ) -> None:
-    """Say how many, ask if there is a person to ask, and then do it."""
+    """Say how many, ask if there is a person to ask, and then change those that were counted."""
+    count = found.count
     matched = f"{counted(count, noun)} to {verb}"
     if dry_run:
         print_json({"matched": count}) if json else print(matched)
@@ -147,7 +169,7 @@ def change_many(
     if count and not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
     with progress_bar(verb, count) as progress:
-        result = change(progress) if count else BulkResult()
+        result = change(found.bound, progress) if count else BulkResult()
     print_result(result, count, json=json)
 
 

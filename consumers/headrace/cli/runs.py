@@ -1,11 +1,13 @@
 """`headrace runs`."""
 
-from datetime import UTC, datetime, timedelta
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
 from headrace.cli.common import ConfigOption, JsonOption, print_json, print_note, print_table
+from headrace.cli.fork import NewRunOption, fork, print_rerun
 from headrace.cli.operating import (
     AnyWorkspaceOption,
     DryRunOption,
@@ -18,22 +20,28 @@ from headrace.cli.operating import (
     fields,
     first_items,
     group,
+    note_padding,
     print_result,
     session,
+    tags_of,
 )
 from headrace.cli.run_view import print_detail, summary
+from headrace.client.description import RunDescription
+from headrace.client.filters import RunFilter, parse_since
+from headrace.client.repair import restart
 from headrace.client.results import BulkResult
 from headrace.client.retry import why_not_retryable
-from headrace.client.runs import RunFilter
-from headrace.model.durations import parse_duration
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.runs import Head, Status, scoped
+from headrace.operations.bulk_start import parse_json
 
 app = group()
 
-OptionalRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id, in place of filters.")]
-WorkflowOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this workflow.")]
+OptionalRun = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", callback=note_padding, help="A run's id, in place of filters.")
+]
+WorkflowOption = Annotated[str | None, typer.Option(metavar="NAME", callback=note_padding, help="Only this workflow.")]
 StatusOption = Annotated[
     list[Status] | None, typer.Option(case_sensitive=False, help="Only this status. It may be repeated.")
 ]
@@ -42,6 +50,9 @@ CodeOption = Annotated[
 ]
 SinceOption = Annotated[
     str | None, typer.Option(metavar="WHEN", help="Only runs that arrived since: 15min, 2d, or 2030-01-31T09:00Z.")
+]
+TagOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only runs with this tag. It may be repeated.")
 ]
 AllOption = Annotated[bool, typer.Option("--all", help="Every run, with no filter.")]
 
@@ -53,15 +64,37 @@ def list_runs(
     status: StatusOption = None,
     code: CodeOption = None,
     since: SinceOption = None,
+    tag: TagOption = None,
+    id: Annotated[
+        str | None, typer.Option(callback=note_padding, help="Only runs with this id, in any workspace.")
+    ] = None,
     limit: LimitOption = 50,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """List runs, newest first."""
-    where = _filter(workspace, workflow, status, code, since)
+    where = replace(_filter(workspace, workflow, status, code, since, tag), run_id=id)
     with session(config) as on:
         runs = on.call(first_items(lambda size, cursor: on.runs.list(where, limit=size, cursor=cursor), limit))
-    print_table(map(fields if json else summary, runs), json=json, empty="No run matches.")
+    print_table(map(fields if json else _summary, runs), json=json, empty="No run matches.")
+
+
+@app.command("count")
+def count_runs(
+    workspace: AnyWorkspaceOption = None,
+    workflow: WorkflowOption = None,
+    status: StatusOption = None,
+    code: CodeOption = None,
+    since: SinceOption = None,
+    tag: TagOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Count the runs that the filters match."""
+    where = _filter(workspace, workflow, status, code, since, tag)
+    with session(config) as on:
+        count = on.call(on.runs.count(where))
+    print_json({"count": count}) if json else print(count)
 
 
 @app.command()
@@ -89,6 +122,7 @@ def cancel(
     workflow: WorkflowOption = None,
     status: StatusOption = None,
     since: SinceOption = None,
+    tag: TagOption = None,
     every: AllOption = False,
     force: Annotated[bool, typer.Option("--force", help="Skip the runs' clean-up.")] = False,
     dry_run: DryRunOption = False,
@@ -97,15 +131,15 @@ def cancel(
     config: ConfigOption = None,
 ) -> None:
     """Cancel a run, or every unfinished run that the filters match."""
-    where = _target(run, every, _filter(workspace, workflow, status, None, since))
+    where = _target(run, every, _filter(workspace, workflow, status, None, since, tag))
     with session(config) as on:
         if run is None:
-            count = on.call(on.runs.count_cancellable(where))
+            count = on.call(on.runs.count_to("cancel", where))
             change_many(
                 "cancel",
                 "run",
                 count,
-                lambda progress: on.call(on.runs.cancel_all(where, force=force, progress=progress)),
+                lambda bound, progress: on.call(on.runs.cancel_all(where, force=force, bound=bound, progress=progress)),
                 dry_run=dry_run,
                 yes=yes,
                 json=json,
@@ -129,6 +163,7 @@ def retry(
     status: StatusOption = None,
     code: CodeOption = None,
     since: SinceOption = None,
+    tag: TagOption = None,
     every: AllOption = False,
     dry_run: DryRunOption = False,
     yes: YesOption = False,
@@ -136,15 +171,15 @@ def retry(
     config: ConfigOption = None,
 ) -> None:
     """Go on from the step that failed, in a run or in every failed run that the filters match."""
-    where = _target(run, every, _filter(workspace, workflow, status, code, since))
+    where = _target(run, every, _filter(workspace, workflow, status, code, since, tag))
     with session(config) as on:
         if run is None:
-            count = on.call(on.runs.count_retryable(where))
+            count = on.call(on.runs.count_to("retry", where))
             change_many(
                 "retry",
                 "run",
                 count,
-                lambda progress: on.call(on.runs.retry_all(where, progress=progress)),
+                lambda bound, progress: on.call(on.runs.retry_all(where, bound=bound, progress=progress)),
                 dry_run=dry_run,
                 yes=yes,
                 json=json,
@@ -156,6 +191,55 @@ def retry(
         elif reason := on.call(why_not_retryable(on.connection.store, _head(on, run, handle.workspace))):
             raise Refused(f"Run {run} cannot be retried: {reason}")
     _print_one("retry", dry_run, json)
+
+
+@app.command("restart")
+def restart_runs(
+    run: OptionalRun = None,
+    input: Annotated[str | None, typer.Option(metavar="JSON", help="For one run: another input.")] = None,
+    run_id: NewRunOption = None,
+    workspace: AnyWorkspaceOption = None,
+    workflow: WorkflowOption = None,
+    status: StatusOption = None,
+    code: CodeOption = None,
+    since: SinceOption = None,
+    tag: TagOption = None,
+    every: AllOption = False,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Start a run anew under another id, reusing nothing; or every run that has ended and that the filters match."""
+    where = _target(run, every, _filter(workspace, workflow, status, code, since, tag))
+    if run is None and (input is not None or run_id is not None):
+        raise BadInput(Code.INVALID_INPUT, "--input and --run-id are for one run; give its id")
+    data = None if input is None else parse_json(input, "--input")
+    with session(config) as on:
+        if run is None:
+            change_many(
+                "restart",
+                "run",
+                on.call(on.runs.count_to("restart", where)),
+                lambda bound, progress: on.call(on.runs.restart_all(where, bound=bound, progress=progress)),
+                dry_run=dry_run,
+                yes=yes,
+                json=json,
+            )
+            return
+        head = _head(on, run, on.run(run, workspace or DEFAULT_WORKSPACE).workspace)
+        if dry_run:
+            _print_one("restart", dry_run, json)
+        else:
+            print_rerun(on.call(restart(on.connection, head, data, run_id)), json=json)
+
+
+app.command()(fork)
+
+
+def _summary(run: RunDescription) -> dict[str, object]:
+    tags = " ".join(f"{name}={value}" for name, value in run.tags.items())
+    return summary(run) | ({"tags": tags} if tags else {})
 
 
 def _head(on: Session, run: str, workspace: str) -> Head:
@@ -185,21 +269,12 @@ def _target(run: str | None, every: bool, where: RunFilter) -> RunFilter:
 
 
 def _filter(
-    workspace: str | None, workflow: str | None, statuses: list[Status] | None, code: str | None, since: str | None
+    workspace: str | None,
+    workflow: str | None,
+    statuses: list[Status] | None,
+    code: str | None,
+    since: str | None,
+    tags: list[str] | None = None,
 ) -> RunFilter:
-    return RunFilter(
-        workspace, workflow, statuses or (), code and code.upper(), None if since is None else _time(since)
-    )
-
-
-def _time(text: str) -> datetime:
-    try:
-        if "-" not in text:
-            return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise BadInput(
-            Code.INVALID_INPUT, f"--since: {text!r} is neither a duration like 15min nor a time like 2030-01-31T09:00Z"
-        ) from None
-    # Times are shown in UTC, so one with no zone is read that way.
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    time = None if since is None else parse_since(since, datetime.now(UTC), "--since")
+    return RunFilter(workspace, workflow, statuses or (), code, time, tags_of(tags))

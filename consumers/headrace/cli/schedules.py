@@ -8,21 +8,24 @@ import typer
 
 from headrace.cli import common
 from headrace.cli.common import ConfigOption, JsonOption
+from headrace.cli.operating import note_padding
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
-from headrace.client.schedules import ScheduleOperations
+from headrace.client.schedules import ScheduleInfo, ScheduleOperations, describe_schedule
 from headrace.model import payloads
 from headrace.model.durations import parse_duration
 from headrace.model.errors import ConfigError
 from headrace.model.messages import DEFAULT_WORKSPACE
-from headrace.model.schedules import CatchUp, Overlap, ScheduleState
+from headrace.model.schedules import CatchUp, Overlap
 from headrace.sdk.schedules import Cron, Every, Schedule
 
 app = typer.Typer(no_args_is_help=True)
 
 T = TypeVar("T")
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, as `list` shows it.")]
-Workspace = Annotated[str, typer.Option("--workspace", "-w", help="The schedule's workspace.")]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", callback=note_padding, help="The schedule's name, as `list` shows it.")
+]
+Workspace = Annotated[str, typer.Option("--workspace", "-w", callback=note_padding, help="The schedule's workspace.")]
 _COLUMNS = (
     "workspace",
     "name",
@@ -36,13 +39,13 @@ _COLUMNS = (
     "catch up",
     "by",
 )
-# Workers vouch for their code's schedules three times in this span.
-_UNSERVED_MS = 60_000
 
 
 @app.command("list")
 def list_(
-    workspace: Annotated[str | None, typer.Option("--workspace", "-w", help="Only this workspace's.")] = None,
+    workspace: Annotated[
+        str | None, typer.Option("--workspace", "-w", callback=note_padding, help="Only this workspace's.")
+    ] = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -50,7 +53,7 @@ def list_(
 
     async def rows(control: ScheduleOperations) -> list[dict[str, object]]:
         now = await control.now()
-        return [_row(state, now) async for page in control.pages(workspace) for state in page]
+        return [_row(describe_schedule(state, now)) async for page in control.pages(workspace) for state in page]
 
     common.print_table(_with_control(config, rows), json=json, columns=_COLUMNS, empty="There are no schedules.")
 
@@ -131,20 +134,6 @@ def _with_control(config: Path | None, work: Callable[[ScheduleOperations], Awai
     return common.run(connected())
 
 
-def _row(state: ScheduleState, now: int) -> dict[str, object]:
-    plan = state.plan
-    unserved = state.seen is not None and now - state.seen > _UNSERVED_MS
-    values = (
-        state.workspace,
-        state.name,
-        plan.workflow,
-        f"{plan.cron} {plan.tz}" if plan.every_ms is None else f"every {plan.every_ms // 1000}s",
-        "paused" if state.paused else "no worker" if unserved else "active",
-        None if state.paused else as_datetime(state.next_tick),
-        state.last_run,
-        state.skipped,
-        plan.overlap,
-        plan.catch_up,
-        "operator" if state.seen is None else "code",
-    )
-    return dict(zip(_COLUMNS, values, strict=True))
+def _row(schedule: ScheduleInfo) -> dict[str, object]:
+    when = f"{schedule.cron} {schedule.tz}" if schedule.every_seconds is None else f"every {schedule.every_seconds}s"
+    return {name: when if name == "when" else getattr(schedule, name.replace(" ", "_")) for name in _COLUMNS}

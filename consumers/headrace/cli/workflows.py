@@ -11,22 +11,29 @@ from headrace.cli.operating import (
     AnyWorkspaceOption,
     DryRunOption,
     LimitOption,
+    SearchOption,
     YesOption,
     age,
     change_many,
     fields,
     first_items,
     group,
+    note_padding,
     seconds,
     session,
     when,
 )
-from headrace.client.workflows import PAGE, Switches, WorkflowSummary
+from headrace.client.workflows import PAGE, WORKSPACES_NAMED, Switches, WorkflowSummary
 from headrace.model.text import visible
 
 app = group()
 
-WorkflowArgument = Annotated[str, typer.Argument(metavar="WORKFLOW", help="The workflow's name.")]
+WorkflowArgument = Annotated[
+    str, typer.Argument(metavar="WORKFLOW", callback=note_padding, help="The workflow's name.")
+]
+KeepOwnOption = Annotated[
+    bool, typer.Option("--keep-own", help="With no --workspace, leave workspaces' own switches as they are.")
+]
 
 
 class Slowness(StrEnum):
@@ -39,15 +46,17 @@ class Slowness(StrEnum):
 def list_workflows(
     workspace: AnyWorkspaceOption = None,
     exact: Annotated[bool, typer.Option("--exact", help="Count the version of every open run, however many.")] = False,
+    search: SearchOption = None,
     limit: LimitOption = PAGE,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Show each workflow's queues, and the runs added and finished in the last five minutes."""
     with session(config) as on:
-        read = partial(on.workflows.list, workspace=workspace, every_version=exact)
+        read = partial(on.workflows.list, workspace=workspace, search=search, every_version=exact)
         workflows = on.call(first_items(lambda size, cursor: read(limit=size, cursor=cursor), limit))
-    print_table(map(fields if json else _summary, workflows), json=json, empty="No worker has had a workflow yet.")
+    empty = "No workflow matches." if search else "No worker has had a workflow yet."
+    print_table(map(fields if json else _summary, workflows), json=json, empty=empty)
     if any(each.versions_partial for each in workflows):
         print_note("Where there are very many open runs, only the oldest are counted by version; --exact counts all.")
 
@@ -72,12 +81,13 @@ def pause(
 def resume(
     workflow: WorkflowArgument,
     workspace: AnyWorkspaceOption = None,
+    keep_own: KeepOwnOption = False,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """End a pause, and let the held runs go."""
     with session(config) as on:
-        switches = on.call(on.workflows.resume(workflow, workspace=workspace))
+        switches = on.call(on.workflows.resume(workflow, workspace=workspace, keep_own=keep_own))
     _print(switches, json)
     if switches.paused:
         print_note("It is still paused in every workspace; resume it without --workspace.")
@@ -99,12 +109,13 @@ def disable(
 def enable(
     workflow: WorkflowArgument,
     workspace: AnyWorkspaceOption = None,
+    keep_own: KeepOwnOption = False,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Run new runs again."""
     with session(config) as on:
-        switches = on.call(on.workflows.enable(workflow, workspace=workspace))
+        switches = on.call(on.workflows.enable(workflow, workspace=workspace, keep_own=keep_own))
     _print(switches, json)
     if switches.disabled:
         print_note("It is still disabled in every workspace; enable it without --workspace.")
@@ -141,7 +152,9 @@ def purge(
             "purge",
             "held run",
             on.call(on.workflows.count_held(workflow, workspace=workspace)),
-            lambda progress: on.call(on.workflows.purge(workflow, workspace=workspace, progress=progress)),
+            lambda bound, progress: on.call(
+                on.workflows.purge(workflow, workspace=workspace, bound=bound, progress=progress)
+            ),
             dry_run=dry_run,
             yes=yes,
             json=json,
@@ -183,6 +196,11 @@ def check(
 def _print(switches: Switches, json: bool) -> None:
     where = "every workspace" if switches.workspace is None else f"the workspace {switches.workspace}"
     print_json(switches) if json else print(visible(f"{switches.workflow} in {where}: {_state(switches)}"))
+    if switches.ended_in:
+        names = ", ".join(switches.ended_in) + (
+            ", and perhaps more" if len(switches.ended_in) == WORKSPACES_NAMED else ""
+        )
+        print_note(f"These workspaces had a switch of their own, which is now off too: {names}. See --keep-own.")
     if switches.version is None:
         print_note(f"No worker has had a workflow named {switches.workflow}; check the spelling.")
 

@@ -10,6 +10,8 @@ from msgspec import Raw
 
 from headrace.client.async_run import AsyncRun, Expected, signal_message
 from headrace.client.connection import Connection, new_id
+from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
+from headrace.client.finding import AsyncRuns
 from headrace.client.locks import AsyncLocks
 from headrace.client.portable import PortableConnection
 from headrace.client.rows import AsyncRows
@@ -62,6 +64,10 @@ class AsyncClient:
         )
         self.rows = AsyncRows(self._connection)
         self.locks = AsyncLocks(self._connection)
+        self.runs = AsyncRuns(self._connection)
+        self.limits = AsyncLimits(self._connection)
+        self.workflows = AsyncWorkflows(self._connection)
+        self.schedules = AsyncSchedules(self._connection)
 
     async def __aenter__(self) -> Self:
         return self

@@ -6,6 +6,8 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from headrace.client.async_client import AsyncClient, Input, StartLane, StartOptions
 from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, blocking
+from headrace.client.controls import Limits, Schedules, Workflows
+from headrace.client.finding import Runs
 from headrace.client.locks import AsyncLocks
 from headrace.client.rows import Rows
 from headrace.client.run import Run
@@ -63,6 +65,22 @@ class Client(Blocking):
     @property
     def rows(self) -> Rows:
         return Rows(self._runner, self._wrapped.rows)
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self._runner, self._wrapped.runs)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self._runner, self._wrapped.limits)
+
+    @property
+    def workflows(self) -> Workflows:
+        return Workflows(self._runner, self._wrapped.workflows)
+
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self._runner, self._wrapped.schedules)
 
     @overload
     def run(self, run_id: str, *, workspace: str = ..., workflow: Callable[..., Awaitable[Result]]) -> Run[Result]: ...

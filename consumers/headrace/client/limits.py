@@ -1,10 +1,12 @@
 """Workspaces' limits, and what is left of them."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
@@ -13,15 +15,20 @@ from headrace.engine.rules.admission import Policy
 from headrace.model.controls import DEFAULTS, Control, limits_id
 from headrace.model.durations import UNLIMITED, parse_rate
 from headrace.model.errors import BadInput, Code
+from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.meters import hard_meter, soft_meter
 from headrace.model.payloads import check_name
 from headrace.model.runs import unescape
 from headrace.store.listing import Listing
-from headrace.store.names import NAMES_AT_ONCE
+from headrace.store.names import NAMES_AT_ONCE, holds
+
+Sort = Literal["name", "held"]
 
 
 @dataclass(frozen=True)
 class WorkspaceLimits:
+    """A workspace's limits, what is left of them, and how many of its runs are held."""
+
     workspace: str
     # A rate such as `100/min`, or `unlimited`, in which case what is left is None.
     soft: str
@@ -32,6 +39,9 @@ class WorkspaceLimits:
     held: int
     # Whether an operator set either; otherwise they are the fleet's.
     custom: bool
+    # What a reset would give it.
+    fleet_soft: str
+    fleet_hard: str
 
 
 class LimitOperations:
@@ -48,6 +58,12 @@ class LimitOperations:
         given = {name: _rate(name, text) for name, text in (("soft", soft), ("hard", hard)) if text is not None}
         if not given:
             raise BadInput(Code.INVALID_INPUT, "give a soft limit, a hard limit or both")
+        if workspace == DEFAULT_WORKSPACE:
+            # It is exempt from the fleet's limits until it has one of its own, which would turn the other on.
+            policy = await read_policy(self._connection, [limits_id(workspace)])
+            own = policy.controls.get(limits_id(workspace))
+            if not (policy.defaults.limits_default_workspace or (own and (own.soft or own.hard))):
+                given = {"soft": UNLIMITED, "hard": UNLIMITED} | given
         return await self._change(workspace, dict(given))
 
     async def reset(self, workspace: str) -> WorkspaceLimits:
@@ -68,9 +84,10 @@ class LimitOperations:
         seen, held = await asyncio.gather(
             self._store.meters.look([*softs.values(), *hards.values()]), self._held(workspaces)
         )
-        described = []
+        described, fleet = [], Policy(policy.defaults)
         for name in workspaces:
             soft, hard, own = softs.get(name), hards.get(name), policy.controls.get(limits_id(name))
+            fleet_soft, fleet_hard = fleet.limits(name)
             described.append(
                 WorkspaceLimits(
                     workspace=name,
@@ -83,6 +100,8 @@ class LimitOperations:
                     else None,
                     held=held[name],
                     custom=bool(own and (own.soft or own.hard)),
+                    fleet_soft=str(fleet_soft or UNLIMITED),
+                    fleet_hard=str(fleet_hard or UNLIMITED),
                 )
             )
         return described
@@ -91,18 +110,44 @@ class LimitOperations:
         holding = set(workspaces)
         # Where there are few queues, they show which workspaces need no count.
         if len(queues := await self._store.held.names().first()) < NAMES_AT_ONCE:
-            holding &= {unescape(queue.partition("/")[0]) for queue in queues}
+            holding &= set(map(_workspace_of, queues))
         counts = await asyncio.gather(*map(self._connection.counts.held, holding))
         return Counter(dict(zip(holding, counts, strict=True)))
 
-    async def list(self, *, limit: int = 100, cursor: str | None = None) -> Page[WorkspaceLimits]:
-        """Every workspace that has a stored run or limits of its own, by name."""
-        after, limit = from_cursor(cursor or ""), check_limit(limit)
+    async def _named(self, search: str | None, after: str, limit: int) -> Sequence[str]:
         stored, limited = await asyncio.gather(
-            Listing(self._store.database).workspaces().first(limit + 1, after),
-            self._store.controls.limited_workspaces(after, limit + 1),
+            Listing(self._store.database).workspaces().search(search, limit, after),
+            self._store.controls.limited_workspaces(after, limit, search),
         )
-        names = sorted({*stored, *limited})
+        return sorted({*stored, *limited})[:limit]
+
+    async def _by_held(self, search: str | None, cursor: str | None, limit: int) -> Page[WorkspaceLimits]:
+        """The workspaces that have held runs are ranked, which takes a count of each. The others follow by name."""
+        place = re.fullmatch(r"([0-9]{1,15})/(.+)", from_cursor(cursor or ""), re.DOTALL)
+        if cursor and place is None:
+            raise BadInput(Code.INVALID_INPUT, "`cursor` is not one that an earlier page with this `sort` gave")
+        holding = {_workspace_of(queue) async for queues in self._store.held.pages() for queue in queues}
+        held = +await self._held([name for name in holding if holds(name, search)])
+        ranked = sorted((-count, name) for name, count in held.items())
+        if place:
+            ranked = [each for each in ranked if each > (-int(place[1]), place[2])]
+        if len(ranked) <= limit:
+            after = place[2] if place and not int(place[1]) else ""
+            others = await self._named(search, after, limit + 1 + len(held))
+            ranked += [(0, name) for name in others if name not in held]
+        following = to_cursor(f"{-ranked[limit - 1][0]}/{ranked[limit - 1][1]}") if len(ranked) > limit else None
+        return Page([*await self._describe([name for _, name in ranked[:limit]])], following)
+
+    async def list(
+        self, *, search: str | None = None, sort: Sort = "name", limit: int = 100, cursor: str | None = None
+    ) -> Page[WorkspaceLimits]:
+        """Every workspace that has a stored run or limits of its own: by name, or those with most held runs first."""
+        check_limit(limit)
+        if sort == "held":
+            return await self._by_held(search, cursor, limit)
+        if sort != "name":
+            raise BadInput(Code.INVALID_INPUT, "`sort` must be name or held")
+        names = await self._named(search, from_cursor(cursor or ""), limit + 1)
         following = to_cursor(names[limit - 1]) if len(names) > limit else None
         return Page([*await self._describe(names[:limit])], following)
 
@@ -118,6 +163,10 @@ async def read_policy(connection: Connection, control_ids: Iterable[str]) -> Pol
     policy = Policy(next((control for control in controls if control.id == DEFAULTS), own))
     policy.update(controls)
     return policy
+
+
+def _workspace_of(queue: str) -> str:
+    return unescape(queue.partition("/")[0])
 
 
 def _rate(name: str, text: str) -> str:

@@ -1,9 +1,10 @@
 """Shapes that several operations answer in."""
 
 import base64
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from headrace.model.errors import BadInput, Code
 
@@ -19,8 +20,38 @@ class Page(Generic[Item]):
     cursor: str | None = None
 
 
+class Paged(Generic[Item]):
+    """Iterates over pages, and reads each when it is reached. It holds nothing open, so it may be left at any point."""
+
+    def __init__(self, read: Callable[[str | None], Coroutine[Any, Any, Page[Item]]]) -> None:
+        self.read = read
+        self._items: deque[Item] = deque()
+        self._cursor: str | None = None
+        self._has_more = True
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Item:
+        while not self._items:
+            if not self._has_more:
+                raise StopAsyncIteration
+            page = await self.read(self._cursor)
+            self._items, self._cursor, self._has_more = deque(page.items), page.cursor, page.cursor is not None
+        return self._items.popleft()
+
+    def blocking(self, call: Callable[[Coroutine[Any, Any, Page[Item]]], Page[Item]]) -> Iterator[Item]:
+        page = call(self.read(None))
+        yield from page.items
+        while page.cursor is not None:
+            page = call(self.read(page.cursor))
+            yield from page.items
+
+
 @dataclass(frozen=True)
 class Refusal:
+    """Why a change left one run or dead letter as it was."""
+
     id: str
     reason: str
     workspace: str | None = None
@@ -28,6 +59,8 @@ class Refusal:
 
 @dataclass
 class BulkResult:
+    """What a change of many things came to."""
+
     done: int = 0
     # Nothing was left to do for these.
     skipped: int = 0
@@ -39,6 +72,13 @@ class BulkResult:
         self.refused += 1
         if len(self.refusals) < _REASONS_KEPT:
             self.refusals.append(refusal)
+
+
+@dataclass(frozen=True)
+class Counted:
+    count: int
+    # Given to a bulk change, it keeps that to what was counted here.
+    bound: str
 
 
 # A callback that is given how many more items have been dealt with.

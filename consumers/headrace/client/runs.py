@@ -1,13 +1,15 @@
-"""Listing and showing runs, and cancelling or retrying many."""
+"""Listing and showing runs, and changing many."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Literal
 
 from headrace.client.connection import Connection, new_id
 from headrace.client.description import RunDescription, describe
+from headrace.client.filters import RunFilter, to_bound
+from headrace.client.repair import RESTARTED_ALREADY, restart_all
 from headrace.client.results import (
     BulkResult,
+    Counted,
     Page,
     Progress,
     Refusal,
@@ -18,38 +20,23 @@ from headrace.client.results import (
 )
 from headrace.client.retry import retry_all
 from headrace.client.run_detail import RunDetail, read_detail
-from headrace.model import payloads
-from headrace.model.errors import BadInput, Code
+from headrace.model.errors import Code
 from headrace.model.messages import DEFAULT_WORKSPACE, Cancel
-from headrace.model.runs import OPEN, Failure, Head, Status, order_at
+from headrace.model.runs import FINISHED, OPEN, Failure, Head, Status, order_at
 from headrace.model.topics import CONTROL
-from headrace.store.listing import STORED, Listing, Selection
+from headrace.store.listing import Listing
+from headrace.store.selection import STORED, Selection
 
 _AT_ONCE = 500
 _CANCELLED = Failure(Code.CANCELLED.value, "The run was cancelled")
 
-
-@dataclass(frozen=True)
-class RunFilter:
-    """Which runs an operation applies to. A field that is not given matches everything."""
-
-    workspace: str | None = None
-    workflow: str | None = None
-    statuses: Collection[Status] = ()
-    error_code: str | None = None
-    since: datetime | None = None
-
-    def selection(self, among: Sequence[Status] = STORED) -> Selection:
-        for name in ("workspace", "workflow", "error_code"):
-            if (value := getattr(self, name)) is not None:
-                payloads.check_name(value, f"`{name}`")
-        if self.since is not None and self.since.tzinfo is None:
-            raise BadInput(Code.INVALID_INPUT, "`since` needs a time zone, such as Z")
-        statuses = [status for status in among if not self.statuses or status in self.statuses]
-        if self.error_code is not None:
-            statuses = [status for status in statuses if status in (Status.FAILED, Status.CANCELLED)]
-        after = "" if self.since is None else order_at(max(0, round(self.since.timestamp() * 1000)))
-        return Selection(self.workspace, self.workflow, statuses, self.error_code, after)
+Change = Literal["cancel", "retry", "restart"]
+_APPLIES_TO: dict[Change | None, Sequence[Status]] = {
+    None: STORED,
+    "cancel": OPEN,
+    "retry": (Status.FAILED,),
+    "restart": FINISHED,
+}
 
 
 class RunOperations:
@@ -75,18 +62,23 @@ class RunOperations:
         """Count the matching runs. It is exact unless `limit` stops it, and so is slow for a large count."""
         return await self._listing.count(where.selection(among), limit)
 
-    async def count_cancellable(self, where: RunFilter) -> int:
-        return await self.count(where, OPEN)
-
-    async def count_retryable(self, where: RunFilter) -> int:
-        return await self.count(where, [Status.FAILED])
+    async def count_to(self, change: Change | None, where: RunFilter) -> Counted:
+        """Count the matching runs that a change applies to, with the bound that keeps the change to them."""
+        selection = where.selection(_APPLIES_TO[change])
+        await self._store.database.sync_clock()
+        now = self._store.now()
+        # A run's place in the order is when it was sent. So a time would also let in what Kafka still holds.
+        newest, rest = await self._listing.page(selection, 1)
+        before = f"{newest[0].order}!" if newest else rest.before if rest else ""
+        count = await self._listing.count(selection._replace(before=before)) if before else 0
+        return Counted(count, to_bound(count, now, before))
 
     async def cancel_all(
-        self, where: RunFilter, *, force: bool = False, progress: Progress = no_progress
+        self, where: RunFilter, *, force: bool = False, bound: str | None = None, progress: Progress = no_progress
     ) -> BulkResult:
         """Cancel the matching runs. Held ones have ended when it returns; for the others, Kafka has the request."""
         connection, result = self._connection, BulkResult()
-        async for heads in walk(connection, where.selection(OPEN)):
+        async for heads in walk(connection, where.selection(_APPLIES_TO["cancel"], bound)):
             ended = await cancel_held(connection, [head for head in heads if head.hold], _CANCELLED)
             cancels = [
                 Cancel(workspace=head.workspace, run_id=head.run_id, force=force, id=new_id())
@@ -98,24 +90,48 @@ class RunOperations:
             progress(len(heads))
         return result
 
-    async def retry_all(self, where: RunFilter, *, progress: Progress = no_progress) -> BulkResult:
+    async def retry_all(
+        self, where: RunFilter, *, bound: str | None = None, progress: Progress = no_progress
+    ) -> BulkResult:
         result = BulkResult()
-        async for heads in walk(self._connection, where.selection([Status.FAILED])):
-            reasons = await retry_all(self._store, heads)
-            for head in heads:
-                if head.key in reasons:
-                    result.refuse(Refusal(head.run_id, reasons[head.key], head.workspace))
-                else:
-                    result.done += 1
+        async for heads in walk(self._connection, where.selection(_APPLIES_TO["retry"], bound)):
+            _note(result, heads, await retry_all(self._store, heads))
             progress(len(heads))
         return result
+
+    async def restart_all(
+        self, where: RunFilter, *, bound: str | None = None, progress: Progress = no_progress
+    ) -> BulkResult:
+        """Restart the matching runs that have ended. One that has been restarted already is skipped."""
+        # The new runs may match too, and must not be restarted in their turn.
+        bound = (await self.count_to("restart", where)).bound if bound is None else bound
+        result = BulkResult()
+        async for heads in walk(self._connection, where.selection(_APPLIES_TO["restart"], bound)):
+            # Otherwise repeating the call would do again what its first restarts have completed.
+            mended = [head for head in heads if head.origin and head.status is Status.COMPLETED and not where.statuses]
+            reasons = dict.fromkeys((head.key for head in mended), RESTARTED_ALREADY)
+            reasons |= await restart_all(self._connection, [head for head in heads if head.key not in reasons])
+            _note(result, heads, reasons)
+            progress(len(heads))
+        return result
+
+
+def _note(result: BulkResult, heads: Sequence[Head], reasons: Mapping[str, str]) -> None:
+    for head in heads:
+        if head.key not in reasons:
+            result.done += 1
+        elif reasons[head.key] == RESTARTED_ALREADY:
+            result.skipped += 1
+        else:
+            result.refuse(Refusal(head.run_id, reasons[head.key], head.workspace))
 
 
 async def walk(connection: Connection, selection: Selection) -> AsyncIterator[list[Head]]:
     """List, in batches, the runs that had arrived when it began, so that it ends even while a flood goes on."""
     database = connection.store.database
     await database.sync_clock()
-    async for heads in Listing(database).walk(selection._replace(before=order_at(database.now_ms() + 1)), _AT_ONCE):
+    before = min(selection.before, order_at(database.now_ms() + 1))
+    async for heads in Listing(database).walk(selection._replace(before=before), _AT_ONCE):
         yield heads
 
 

@@ -3,14 +3,16 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
+from headrace.client.filters import RunFilter
 from headrace.client.limits import read_policy
 from headrace.client.results import (
     BulkResult,
+    Counted,
     Page,
     Progress,
     check_limit,
@@ -18,7 +20,7 @@ from headrace.client.results import (
     no_progress,
     to_cursor,
 )
-from headrace.client.runs import RunFilter, cancel_held, walk
+from headrace.client.runs import RunOperations, cancel_held, walk
 from headrace.model.controls import FOREVER, Control, workflow_id
 from headrace.model.durations import Duration, seconds_since, to_ms
 from headrace.model.errors import BadInput, Code
@@ -26,11 +28,12 @@ from headrace.model.payloads import check_name
 from headrace.model.runs import OPEN, Failure, Status
 from headrace.store.counts import CAP
 from headrace.store.database import Document
-from headrace.store.listing import Listing, Selection
+from headrace.store.listing import Listing
+from headrace.store.selection import Selection
 
 RECENT_MS = 300_000
 PAGE = 500
-_WORKSPACES_NAMED = 100
+WORKSPACES_NAMED = 100
 _DISABLED = {"disabled": True}
 _VERSIONS_READ = 2000
 _QUEUED = (Status.NOT_STARTED, Status.ENQUEUED)
@@ -57,10 +60,17 @@ class Switches:
     slow_in: list[str]
     # One of those lists leaves some out.
     workspaces_partial: bool
+    # The switch for all workspaces is on. A workspace cannot turn that off for itself.
+    paused_everywhere: bool
+    disabled_everywhere: bool
+    # The first hundred workspaces whose own switch this call turned off, by resuming or enabling in all of them.
+    ended_in: list[str]
 
 
 @dataclass(frozen=True)
 class WorkflowSummary(Switches):
+    """A workflow's switches, and its runs by what they are doing."""
+
     held: int
     enqueued: int
     running: int
@@ -97,34 +107,34 @@ class WorkflowOperations:
         until = FOREVER if duration is None else self._store.now() + to_ms(duration)
         return await self._set(workflow, workspace, {"paused_until": until})
 
-    async def resume(self, workflow: str, *, workspace: str | None = None) -> Switches:
-        """End a pause. With no workspace it also ends the pauses of single workspaces."""
+    async def resume(self, workflow: str, *, workspace: str | None = None, keep_own: bool = False) -> Switches:
+        """End a pause. With no workspace it also ends the pauses of single workspaces, unless `keep_own`."""
         await self._store.database.sync_clock()
         now = self._store.now()
         # The pause ends now instead of being cleared, because workers look for held runs only of workflows that were
         # ever paused.
-        return await self._set(workflow, workspace, {"paused_until": now}, also=_paused(now))
+        return await self._set(workflow, workspace, {"paused_until": now}, also=None if keep_own else _paused(now))
 
     async def disable(self, workflow: str, *, workspace: str | None = None) -> Switches:
         """Have new runs recorded as cancelled. Held ones stay held."""
         return await self._set(workflow, workspace, {"disabled": True})
 
-    async def enable(self, workflow: str, *, workspace: str | None = None) -> Switches:
-        return await self._set(workflow, workspace, {"disabled": False}, also=_DISABLED)
+    async def enable(self, workflow: str, *, workspace: str | None = None, keep_own: bool = False) -> Switches:
+        return await self._set(workflow, workspace, {"disabled": False}, also=None if keep_own else _DISABLED)
 
     async def set_slow(self, workflow: str, slow: bool | None, *, workspace: str | None = None) -> Switches:
         """Set whether the workflow runs on the Router. None leaves that to its author again."""
         return await self._set(workflow, workspace, {"slow": slow})
 
-    async def count_held(self, workflow: str, *, workspace: str | None = None) -> int:
-        return await self._listing.count(RunFilter(workspace, workflow).selection([Status.NOT_STARTED]))
+    async def count_held(self, workflow: str, *, workspace: str | None = None) -> Counted:
+        return await RunOperations(self._connection).count_to("cancel", _held(workflow, workspace))
 
     async def purge(
-        self, workflow: str, *, workspace: str | None = None, progress: Progress = no_progress
+        self, workflow: str, *, workspace: str | None = None, bound: str | None = None, progress: Progress = no_progress
     ) -> BulkResult:
-        """Cancel the runs that are held now."""
+        """Cancel the runs that are held now, or with a `bound`, those of them that were counted."""
         result = BulkResult()
-        async for heads in walk(self._connection, RunFilter(workspace, workflow).selection([Status.NOT_STARTED])):
+        async for heads in walk(self._connection, _held(workflow, workspace).selection(bound=bound)):
             ended = len(await cancel_held(self._connection, heads, _PURGED))
             result.done += ended
             result.skipped += len(heads) - ended
@@ -138,9 +148,11 @@ class WorkflowOperations:
         _check(workflow, workspace)
         await self._connection.prepare()
         await self._store.controls.set({workflow_id(workflow, workspace): fields})
+        ended = []
         if also is not None and workspace is None:
+            ended = await self._store.controls.switched(workflow, also, WORKSPACES_NAMED)
             await self._store.controls.set_switched(workflow, also, fields)
-        return await self.switches(workflow, workspace=workspace)
+        return replace(await self.switches(workflow, workspace=workspace), ended_in=ended)
 
     async def _switches(self, workflows: Sequence[str], workspace: str | None) -> Sequence[Switches]:
         ids = {workflow_id(workflow, where) for workflow in workflows for where in (workspace, None)}
@@ -154,11 +166,11 @@ class WorkflowOperations:
         if workspace is None:
             switches: Sequence[Document] = (_paused(now), _DISABLED, {"slow": True})
             own = await asyncio.gather(
-                *(self._store.controls.switched(workflow, each, _WORKSPACES_NAMED + 1) for each in switches)
+                *(self._store.controls.switched(workflow, each, WORKSPACES_NAMED + 1) for each in switches)
             )
         else:
             own = [[workspace] if on else [] for on in (here.paused_until > now, here.disabled, here.slow)]
-        paused_in, disabled_in, slow_in = (names[:_WORKSPACES_NAMED] for names in own)
+        paused_in, disabled_in, slow_in = (names[:WORKSPACES_NAMED] for names in own)
         until = max(everywhere.paused_until, here.paused_until)
         return Switches(
             workflow=workflow,
@@ -172,7 +184,10 @@ class WorkflowOperations:
             paused_in=paused_in,
             disabled_in=disabled_in,
             slow_in=slow_in,
-            workspaces_partial=any(len(names) > _WORKSPACES_NAMED for names in own),
+            workspaces_partial=any(len(names) > WORKSPACES_NAMED for names in own),
+            paused_everywhere=everywhere.paused_until > now,
+            disabled_everywhere=everywhere.disabled,
+            ended_in=[],
         )
 
     async def _summary(self, switches: Switches, every_version: bool) -> WorkflowSummary:
@@ -220,15 +235,21 @@ class WorkflowOperations:
         return dict(sorted(counts.items())), rest is not None
 
     async def list(
-        self, *, workspace: str | None = None, every_version: bool = False, limit: int = PAGE, cursor: str | None = None
+        self,
+        *,
+        workspace: str | None = None,
+        search: str | None = None,
+        every_version: bool = False,
+        limit: int = PAGE,
+        cursor: str | None = None,
     ) -> Page[WorkflowSummary]:
         """List a page of workflows by name. `every_version` reads all open runs, however many there are."""
         if workspace is not None:
             check_name(workspace, "`workspace`")
         after, limit = from_cursor(cursor or ""), check_limit(limit)
         stored, known = await asyncio.gather(
-            self._listing.workflows(workspace).first(limit + 1, after),
-            self._store.controls.workflows(workspace, after, limit + 1),
+            self._listing.workflows(workspace).search(search, limit + 1, after),
+            self._store.controls.workflows(workspace, after, limit + 1, search),
         )
         names = sorted({*stored, *known})
         every = await self._switches(names[:limit], workspace)
@@ -241,6 +262,11 @@ def _check(workflow: str, workspace: str | None) -> None:
     check_name(workflow, "`workflow`")
     if workspace is not None:
         check_name(workspace, "`workspace`")
+
+
+def _held(workflow: str, workspace: str | None) -> RunFilter:
+    _check(workflow, workspace)
+    return RunFilter(workspace, workflow, [Status.NOT_STARTED])
 
 
 def _paused(now: int) -> Document:

@@ -44,6 +44,8 @@ class Backlog:
     parked: int
     oldest_held_seconds: float | None
     capped: bool
+    # Those whose heartbeat is not late. With none, nothing that waits will move.
+    workers: int
 
 
 class BacklogOperations:
@@ -55,7 +57,11 @@ class BacklogOperations:
 
         `ages` costs a fetch from each partition that has LAG. `workspace` narrows all but LAG.
         """
-        partitions, stored = await asyncio.gather(self._connection.kafka.lag(ages=ages), self.stored(workspace))
+        store = self._connection.store
+        partitions, stored, heartbeats = await asyncio.gather(
+            self._connection.kafka.lag(ages=ages), self.stored(workspace), store.workers.all()
+        )
+        workers = sum(each["expires"] >= store.now() for each in heartbeats)
         lanes = []
         for lane in dict.fromkeys([*topics.LANES, *(each.lane for each in partitions), *stored.due]):
             own = sorted((each for each in partitions if each.lane == lane), key=lambda each: each.partition)
@@ -71,7 +77,7 @@ class BacklogOperations:
                 )
             )
         lag, due = sum(lane.lag for lane in lanes), sum(stored.due.values())
-        return Backlog(lanes, lag, stored.held, due, stored.parked, stored.oldest_held_seconds, stored.capped)
+        return Backlog(lanes, lag, stored.held, due, stored.parked, stored.oldest_held_seconds, stored.capped, workers)
 
     async def stored(self, workspace: str | None = None) -> StoredBacklog:
         """Measure the part of the backlog that is in MongoDB. It works while Kafka is down."""

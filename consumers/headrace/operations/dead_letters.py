@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +11,7 @@ import msgspec
 
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
-from headrace.client.results import BulkResult, Page, Progress, Refusal, check_limit, no_progress
+from headrace.client.results import BulkResult, Counted, Page, Progress, Refusal, check_limit, no_progress
 from headrace.client.retry import retry_all
 from headrace.model import records, topics
 from headrace.model.errors import BadInput, Code, Refused
@@ -19,6 +19,7 @@ from headrace.model.messages import Cancel, Signal, Update, decode_message
 from headrace.model.records import Outgoing, Record, SendFailure
 from headrace.model.runs import Head, scoped
 from headrace.model.topics import DEAD_LETTER
+from headrace.operations.topic_search import below, search, to_place
 from headrace.store.listing import Listing
 from headrace.store.redrives import Redrives
 
@@ -82,12 +83,12 @@ class DeadLetterOperations:
             raise Refused(f"The dead letter {id} cannot be redriven: {result.refusals[0].reason}")
         return result
 
-    async def count(self, *, code: str | None = None, workspace: str | None = None, again: bool = False) -> int:
+    async def count(self, *, code: str | None = None, workspace: str | None = None, again: bool = False) -> Counted:
         """Count the letters that `redrive_all` would try. It reads the whole topic."""
-        count = 0
-        async for letters in self._matching(code, workspace):
+        count, logs = 0, await self._connection.kafka.offsets(DEAD_LETTER)
+        async for letters in self._matching(code, workspace, logs):
             count += len(letters) if again else (await self._marks.times(letters)).count(None)
-        return count
+        return Counted(count, to_place({index: log.stop for index, log in logs.items()} or {0: 0}))
 
     async def redrive_all(
         self,
@@ -95,17 +96,25 @@ class DeadLetterOperations:
         code: str | None = None,
         workspace: str | None = None,
         again: bool = False,
+        bound: str | None = None,
         progress: Progress = no_progress,
     ) -> BulkResult:
-        """Send back the matching letters that exist when it begins. One that fails again becomes a new letter."""
-        result = BulkResult()
-        async for letters in self._matching(code, workspace):
+        """Send back the matching letters that exist when it begins, or that existed when `bound` was counted.
+
+        One that fails again becomes a new letter.
+        """
+        result, logs = BulkResult(), await self._connection.kafka.offsets(DEAD_LETTER)
+        if bound is not None:
+            logs = below(logs, bound, "`bound` is not one that a count of dead letters gave")
+        async for letters in self._matching(code, workspace, logs):
             progress(await self._redrive(letters, again, result))
         return result
 
-    async def _matching(self, code: str | None, workspace: str | None) -> AsyncIterator[Sequence[Record]]:
+    async def _matching(
+        self, code: str | None, workspace: str | None, logs: Mapping[int, range]
+    ) -> AsyncIterator[Sequence[Record]]:
         letters, size = [], 0
-        async for letter in self._connection.kafka.records(DEAD_LETTER):
+        async for letter in self._connection.kafka.records(DEAD_LETTER, logs):
             if _matches(letter, code, workspace):
                 letters.append(letter)
                 size += len(letter.value or b"")
@@ -158,9 +167,14 @@ class DeadLetterOperations:
     async def list(
         self, *, code: str | None = None, workspace: str | None = None, limit: int = 50, cursor: str | None = None
     ) -> Page[DeadLetter]:
-        """List a page of dead letters, newest first. A filter is applied after reading, so pages may be short."""
-        found, following = await self._connection.kafka.scan(DEAD_LETTER, limit=check_limit(limit), cursor=cursor)
-        letters = [letter for letter in found if _matches(letter, code, workspace)]
+        """List a page of dead letters, newest first. A filter reads back until the page is full, or for 10 s."""
+        check_limit(limit)
+        if code is None and workspace is None:
+            letters, following = await self._connection.kafka.scan(DEAD_LETTER, limit=limit, cursor=cursor)
+        else:
+            letters, following = await search(
+                self._connection, DEAD_LETTER, lambda letter: _matches(letter, code, workspace), limit, cursor
+            )
         times = await self._marks.times(letters)
         return Page([_describe(letter, at) for letter, at in zip(letters, times, strict=True)], following)
 
@@ -205,7 +219,7 @@ def _run_key(letter: Record) -> str | None:
 
 
 def _matches(letter: Record, code: str | None, workspace: str | None) -> bool:
-    return (code is None or code.upper() == _text(letter, records.ERROR_CODE)) and (
+    return (code is None or code.strip().upper() == (_text(letter, records.ERROR_CODE) or "").upper()) and (
         workspace is None or workspace == _workspace(letter)
     )
 

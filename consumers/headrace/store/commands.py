@@ -81,4 +81,6 @@ class Commands:
         except OperationFailure as error:
             through = f" through the index `{command['hint']}`" if "hint" in command else ""
             why = describe(error) + request_remedy(error.details or {})
+            if "hint provided does not correspond" in str((error.details or {}).get("errmsg")):
+                why += ". A worker of this release creates the index when it starts"
             raise HeadraceError(f"MongoDB refused to read `{collection}`{through}: {why}") from None

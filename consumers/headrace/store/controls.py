@@ -8,6 +8,7 @@ from headrace.model.durations import parse_rate
 from headrace.model.runs import STORED_FORMAT, unescape
 from headrace.store.database import Database, Document, Update
 from headrace.store.decoding import readable
+from headrace.store.names import holds
 from headrace.store.paging import by_id
 from headrace.store.schema import CONTROLS, to_document, under
 
@@ -56,21 +57,21 @@ class Controls:
         where = {"_id": under(workflow_id(workflow)), "v": {"$lte": STORED_FORMAT}, **switch}
         await self._database.update(CONTROLS, [Update(where, self._setting(fields), index="_id_")])
 
-    async def limited_workspaces(self, after: str, limit: int) -> list[str]:
+    async def limited_workspaces(self, after: str, limit: int, search: str | None = None) -> list[str]:
         """The first workspaces, by name, that have had limits of their own."""
-        return await self._names(limits_id(""), None, after, limit)
+        return await self._names(limits_id(""), None, after, limit, search)
 
-    async def workflows(self, workspace: str | None, after: str, limit: int) -> list[str]:
+    async def workflows(self, workspace: str | None, after: str, limit: int, search: str | None = None) -> list[str]:
         """The first workflows, by name, with a control that holds in this workspace, or with None in any."""
-        return await self._names(workflow_id(""), workspace, after, limit)
+        return await self._names(workflow_id(""), workspace, after, limit, search)
 
-    async def _names(self, prefix: str, workspace: str | None, after: str, limit: int) -> list[str]:
+    async def _names(self, prefix: str, workspace: str | None, after: str, limit: int, search: str | None) -> list[str]:
         """The first names among ids with this prefix. Escaping changes their order, so every such id is read."""
         first: list[str] = []
         async for page in by_id(self._database, CONTROLS, {"_id": under(prefix.removesuffix("/"))}, fields=()):
             scopes = ([*map(unescape, each["_id"].split("/")[1:])] for each in page)
             names = {name for name, *own in scopes if name > after and (workspace is None or own in ([], [workspace]))}
-            first = heapq.nsmallest(limit, names.union(first))
+            first = heapq.nsmallest(limit, {name for name in names if holds(name, search)}.union(first))
         return first
 
     def _setting(self, fields: Mapping[str, object]) -> Document:

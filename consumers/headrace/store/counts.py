@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from headrace.model.runs import Status, escape, order_at
 from headrace.store.database import Database, Document
-from headrace.store.listing import STORED, index_for
 from headrace.store.schema import ANY_NAME, RUNS, under
+from headrace.store.selection import STORED, index_for
 
 CAP = 2_000_000
 _LARGE = 2000

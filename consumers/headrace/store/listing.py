@@ -1,25 +1,23 @@
 """Runs in order of arrival, and the end of one run's history. Every read here is bounded."""
 
+import asyncio
+import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from headrace.model.journal import Page
-from headrace.model.letters import Letter
-from headrace.model.payloads import NULL
-from headrace.model.runs import FINISHED, OPEN, Head, Status
+from headrace.model.runs import Head, Status, scoped
 from headrace.store.database import Database, Document
 from headrace.store.decoding import readable
 from headrace.store.journal import _page, page_id
-from headrace.store.large import fill_in
 from headrace.store.merging import Merge
 from headrace.store.names import Names
-from headrace.store.schema import ANY_NAME, JOURNAL, MAIL, RUNS, is_newer, under
+from headrace.store.schema import JOURNAL, RUNS, under
+from headrace.store.selection import Selection, index_for
 from headrace.store.unreadable import report_unreadable
 
-STORED = (*OPEN, *FINISHED)
 _SIFTED_AT_ONCE = 500
 _SIFTINGS = 4
 _JOURNAL_BYTES = 8_000_000
@@ -27,33 +25,6 @@ _PAGES_AT_ONCE = 25
 # What decoding raises for a document that was edited by hand.
 _UNDECODABLE = (msgspec.MsgspecError, KeyError, TypeError, ValueError)
 _WITHOUT_INPUT = tuple(name for name in Head.__struct_encode_fields__ if name not in ("_id", "input", "types"))
-_letter = msgspec.json.Decoder(Letter).decode
-
-
-class Selection(NamedTuple):
-    """Which runs to list. `after` and `before` are `order` values, and exclusive."""
-
-    workspace: str | None = None
-    workflow: str | None = None
-    statuses: Sequence[Status] = STORED
-    error_code: str | None = None
-    after: str = ""
-    before: str = "~"
-
-    def indexed(self) -> Document:
-        where: Document = {} if self.workspace is None else {"workspace": self.workspace}
-        return where | {
-            "workflow": self.workflow or ANY_NAME,
-            "status": {"$in": [status.value for status in self.statuses]},
-            "order": {"$gt": self.after, "$lt": self.before},
-        }
-
-    def admits(self, head: Head) -> bool:
-        return self.error_code in (None, head.error and head.error.code)
-
-
-def index_for(workspace: str | None) -> str:
-    return "by_workflow" if workspace is None else "by_workspace"
 
 
 class Found(NamedTuple):
@@ -91,37 +62,41 @@ class Listing:
     ) -> Found:
         """Read one page of a selection.
 
-        An error code has no index and is looked for in a bounded number of runs, so a short page may not be the last.
+        What the index does not hold is looked for in a bounded number of runs, so a short page may not be the last.
         """
         if not selection.statuses:
             return Found([], None)
-        size = max(limit + 1, 0 if selection.error_code is None else _SIFTED_AT_ONCE)
+        size = max(limit + 1, _SIFTED_AT_ONCE if selection.sifted else 0)
+        tag = await self._rarest(selection, newest_first)
         heads: list[Head] = []
         for _ in range(_SIFTINGS):
-            window = await self._window(selection, among, size, newest_first)
+            window = await self._window(selection, tag, among, size, newest_first)
             for head in filter(selection.admits, readable(RUNS, window, Head)):
                 if len(heads) == limit:
-                    return Found(heads, _past(selection, heads[-1].order, newest_first))
+                    return Found(heads, selection.past(heads[-1].order, newest_first))
                 heads.append(head)
             if len(window) < size:
                 return Found(heads, None)
-            selection = _past(selection, window[-1]["order"], newest_first)
+            selection = selection.past(window[-1]["order"], newest_first)
         return Found(heads, selection)
 
     async def walk(self, selection: Selection, at_once: int) -> AsyncIterator[list[Head]]:
         """All heads of a selection, oldest first within each page of workflows' names."""
-        async for workflows in self._workflows_of(selection):
+        left = sys.maxsize if selection.at_most is None else selection.at_most
+        async for workflows in self._parts_of(selection):
             rest: Selection | None = selection
-            while rest is not None:
-                heads, rest = await self.page(rest, at_once, newest_first=False, among=workflows)
+            while rest is not None and left:
+                heads, rest = await self.page(rest, min(at_once, left), newest_first=False, among=workflows)
                 if heads:
+                    left -= len(heads)
                     yield heads
 
     async def count(self, selection: Selection, limit: int = 0) -> int:
-        where = selection.indexed()
-        if selection.error_code is not None:
-            where["error.code"] = selection.error_code
-        return await self._database.count(RUNS, where, limit=limit, index=index_for(selection.workspace))
+        if selection.run_id is not None:
+            count = sum([len(heads) async for heads in self.walk(selection, _SIFTED_AT_ONCE)])
+            return min(count, limit or count)
+        tag = await self._rarest(selection, True) if selection.statuses else None
+        return await self._database.count(RUNS, selection.whole(tag), limit=limit, index=selection.index_name(tag))
 
     async def heads(self, keys: Collection[str]) -> list[Head]:
         found = await self._database.find(RUNS, {"_id": {"$in": list(keys)}}, fields=_WITHOUT_INPUT) if keys else []
@@ -151,23 +126,6 @@ class Listing:
             ids = ids | {"$lt": found[-1]["_id"]}
         return pages[::-1], False
 
-    async def unread(self, key: str, limit: int) -> list[Letter]:
-        """A run's unread letters, without payloads. Large ones are read singly: a name is stored with its payload."""
-        where, sort = {"run": key, "rank": {"$gte": 0}}, [("run", 1), ("rank", 1), ("order", 1)]
-        found = await self._database.find(
-            MAIL, where, fields=("v", "letter"), sort=sort, limit=limit, index="unread", spare="letter"
-        )
-        letters = []
-        for document in found:
-            await fill_in(self._database, MAIL, "letter", [document])
-            data = document.pop("letter", None)
-            try:
-                if data is not None and not is_newer(document):
-                    letters.append(replace(_letter(data), payload=msgspec.Raw(NULL)))
-            except _UNDECODABLE:
-                report_unreadable(MAIL, document["_id"])
-        return letters
-
     async def _workflows_of(self, selection: Selection) -> AsyncIterator[list[str]]:
         if selection.workflow is not None:
             yield [selection.workflow]
@@ -175,15 +133,79 @@ class Listing:
         async for workflows in self.workflows(selection.workspace).pages():
             yield workflows
 
+    async def _parts_of(self, selection: Selection) -> AsyncIterator[list[str] | None]:
+        if selection.tags or selection.run_id is not None:
+            yield None
+            return
+        async for workflows in self._workflows_of(selection):
+            yield workflows
+
+    async def _rarest(self, selection: Selection, newest_first: bool) -> str | None:
+        """Choose what to read by: a tag, or with None the workflow and status.
+
+        The rarest is the one whose next few hundred runs reach furthest, and so leave the fewest to sift.
+        """
+        choices = [*selection.tags, *([None] if selection.narrows_state else [])]
+        if len(choices) < 2 or selection.run_id is not None:
+            return choices[0] if choices else None
+
+        async def reach(tag: str | None) -> str:
+            if tag is None:
+                found = await self._by_state(selection, None, _SIFTED_AT_ONCE, newest_first, ("order",))
+                last = found[_SIFTED_AT_ONCE - 1 :]
+            else:
+                last = await self._by_tag(selection, tag, 1, newest_first, ("order",), skip=_SIFTED_AT_ONCE - 1)
+            return str(last[0]["order"]) if last else "" if newest_first else "~"
+
+        reaches = await asyncio.gather(*map(reach, choices))
+        return choices[reaches.index(min(reaches) if newest_first else max(reaches))]
+
     async def _window(
-        self, selection: Selection, among: Sequence[str] | None, size: int, newest_first: bool
+        self, selection: Selection, tag: str | None, among: Sequence[str] | None, size: int, newest_first: bool
+    ) -> list[Document]:
+        if selection.run_id is not None:
+            return await self._by_id(selection, selection.run_id, size, newest_first)
+        if tag is not None:
+            return await self._by_tag(selection, tag, size, newest_first, _WITHOUT_INPUT)
+        return await self._by_state(selection, among, size, newest_first, _WITHOUT_INPUT)
+
+    async def _by_id(self, selection: Selection, run_id: str, size: int, newest_first: bool) -> list[Document]:
+        """A key begins with its workspace, so with none given, the id is tried in each."""
+        found: list[Document] = []
+
+        async def look_in(workspaces: Sequence[str]) -> None:
+            where = {
+                "_id": {"$in": [scoped(each, run_id) for each in workspaces]},
+                "order": selection.indexed()["order"],
+            }
+            found.extend(await self._database.find(RUNS, where, fields=_WITHOUT_INPUT))
+            found.sort(key=lambda head: head["order"], reverse=newest_first)
+            del found[size:]
+
+        if selection.workspace is not None:
+            await look_in([selection.workspace])
+        else:
+            async for workspaces in self.workspaces().pages():
+                await look_in(workspaces)
+        return found
+
+    async def _by_tag(
+        self, selection: Selection, tag: str, size: int, newest_first: bool, fields: Sequence[str], skip: int = 0
+    ) -> list[Document]:
+        sort, index = [("order", -1 if newest_first else 1)], selection.index_name(tag)
+        return await self._database.find(
+            RUNS, selection.indexed(tag), fields=fields, sort=sort, limit=size, skip=skip, index=index
+        )
+
+    async def _by_state(
+        self, selection: Selection, among: Sequence[str] | None, size: int, newest_first: bool, fields: Sequence[str]
     ) -> list[Document]:
         merge = Merge(
             self._database,
-            index_for(selection.workspace),
+            selection.index_name(),
             "workflow",
             selection.indexed(),
-            fields=_WITHOUT_INPUT,
+            fields=fields,
             size=size,
             ranges=len(selection.statuses),
             newest_first=newest_first,
@@ -194,7 +216,3 @@ class Listing:
             async for workflows in self._workflows_of(selection):
                 await merge.add(workflows)
         return merge.heads
-
-
-def _past(selection: Selection, order: str, newest_first: bool) -> Selection:
-    return selection._replace(before=order) if newest_first else selection._replace(after=order)

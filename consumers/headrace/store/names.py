@@ -22,6 +22,17 @@ class Names(NamedTuple):
             RUNS, self.field, self.where, limit=limit, after=after, index=self.index_name
         )
 
+    async def search(self, text: str | None, limit: int, after: str = "") -> list[str]:
+        """The first names that hold this text. No index helps with that, so all of them may be read."""
+        if text is None:
+            return await self.first(limit, after)
+        found: list[str] = []
+        async for page in self.pages(after):
+            found += [name for name in page if holds(name, text)]
+            if len(found) >= limit:
+                break
+        return found[:limit]
+
     async def pages(self, after: str = "") -> AsyncIterator[list[str]]:
         while page := await self.first(NAMES_AT_ONCE, after):
             yield page
@@ -32,3 +43,8 @@ class Names(NamedTuple):
     async def all(self) -> list[str]:
         """Read every name. Use it only where users do not decide how many there are, as for lanes and workers."""
         return [name async for page in self.pages() for name in page]
+
+
+def holds(name: str, text: str | None) -> bool:
+    """Whether a search finds this name: by any part of it, in any letter case."""
+    return text is None or text.strip().casefold() in name.casefold()

@@ -64,6 +64,9 @@ RUNS = _collection(
     _index("held", "hold", "order", only_with="hold"),
     _index("parked", "workflow", "parked.since", only_with="parked.since"),
     _index("ended", "workflow", "ended", "status", only_with="ended"),
+    # No key of these changes after a run is tagged. One cannot serve both: a tag may be in any number of workspaces.
+    _index("tagged", "tags", "order", only_with="tags"),
+    _index("tagged_in", "workspace", "tags", "order", only_with="tags"),
     _index("origin", "origin", "workspace", "order", only_with="origin"),
     sharded=True,
 )

@@ -8,9 +8,14 @@ from functools import wraps
 from typing import Any, Self
 
 from headrace.client.async_run import AsyncRun
+from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
+from headrace.client.finding import AsyncRuns
 from headrace.client.locks import AsyncLocks
+from headrace.client.results import Paged
 from headrace.client.rows import AsyncRows
 from headrace.testing.world import World
+
+_PARTS = (AsyncRun, AsyncLocks, AsyncRows, AsyncRuns, AsyncLimits, AsyncWorkflows, AsyncSchedules)
 
 
 class OnKitsLoop:
@@ -40,14 +45,16 @@ class OnKitsLoop:
 
         @wraps(member)
         async def finish(*arguments: Any, **keywords: Any) -> Any:
-            coroutine = member(*arguments, **keywords)
-            # A step that uses the client is on the kit's loop already.
-            in_step = asyncio.get_running_loop() is self._world.loop
-            return self._wrapped(await (coroutine if in_step else asyncio.to_thread(self._call, coroutine)))
+            return self._wrapped(await self._finish(member(*arguments, **keywords)))
 
         if inspect.iscoroutinefunction(member):
             return finish
         return lambda *arguments, **keywords: self._wrapped(member(*arguments, **keywords))
+
+    async def _finish(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        # A step that uses the client is on the kit's loop already.
+        in_step = asyncio.get_running_loop() is self._world.loop
+        return await (coroutine if in_step else asyncio.to_thread(self._call, coroutine))
 
     def _call(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         with self._turn:
@@ -56,5 +63,6 @@ class OnKitsLoop:
     def _wrapped(self, value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], AsyncRun):
             return list(map(self._wrapped, value))
-        is_ours = isinstance(value, AsyncRun | AsyncLocks | AsyncRows)
-        return OnKitsLoop(self._world, value, self._turn) if is_ours else value
+        if isinstance(value, Paged):
+            return Paged(lambda cursor: self._finish(value.read(cursor)))
+        return OnKitsLoop(self._world, value, self._turn) if isinstance(value, _PARTS) else value

@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 
 from headrace.model.errors import BadInput
 from headrace.model.payloads import MAX_NAME_BYTES, NULL, check_name
+from headrace.web import warnings
 from headrace.web.paths import from_segment
 from headrace.web.problems import PROBLEM_TYPE, Problem
 from headrace.web.request import ApiRequest
@@ -47,6 +48,8 @@ Segment = Annotated[str, Path(min_length=1, description="Percent-encoded, slashe
 Filter = Annotated[str | None, Query(min_length=1, max_length=MAX_NAME_BYTES), _validator(check_name)]
 Cursor = Annotated[str | None, Query(max_length=8192, description="The `cursor` of the page before.")]
 PageSize = Annotated[int, Query(ge=1, le=500)]
+Search = Annotated[str | None, Query(max_length=MAX_NAME_BYTES, description="Any part of a name, in any letter case.")]
+Bound = Annotated[str, msgspec.Meta(max_length=8192, description="From a count: change only what was counted.")]
 Wait = Annotated[float, Query(ge=0, le=60, description="The most seconds to wait.")]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 
@@ -62,7 +65,7 @@ def null() -> msgspec.Raw:
 
 class Routes:
     def __init__(self, tag: str) -> None:
-        self.router = APIRouter(tags=[tag])
+        self.router = APIRouter(tags=[tag], route_class=warnings.WarningRoute)
 
     def add(
         self, route: str, answers: dict[int, Any], *, body: type[Body] | None = None, idempotent: bool = False
@@ -77,6 +80,8 @@ class Routes:
             return {"content": {media_type: {"schema": schema}}}
 
         responses: dict[int | str, dict[str, Any]] = {status: content(kind) for status, kind in answers.items()}
+        for response in responses.values():
+            response["headers"] = {warnings.HEADER: warnings.DESCRIBED}
         responses["4XX"] = {"description": "Refused; `detail` says why.", **content(Problem, PROBLEM_TYPE)}
         responses[503] = {"description": "Busy, or Kafka or MongoDB is away.", **content(Problem, PROBLEM_TYPE)}
         extra: dict[str, Any] = {_SCHEMAS: schemas}

@@ -11,6 +11,7 @@ import msgspec
 
 from headrace.model.errors import HeadraceError
 from headrace.model.lag import PartitionLag
+from headrace.model.topics import LANES
 
 SAMPLE_SECONDS = 3
 _SAMPLES = 300
@@ -60,6 +61,9 @@ class LagHistory:
         for row in rows:
             lanes.setdefault(row.lane, {})[row.partition] = _Point(row.lag, row.end - row.lag)
         self._samples.append(_Sample(round(at, 3), lanes))
+
+    def lanes(self) -> list[str]:
+        return list(dict.fromkeys([*LANES, *(lane for sample in self._samples for lane in sample.lanes)]))
 
     def of(self, lane: str | None) -> History:
         """A series for each lane, or for each partition of one lane."""

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from headrace import Status
+from headrace.client.results import Page
+from headrace.model import records
 from headrace.model.errors import Refused
 from headrace.model.records import Outgoing
 from headrace.model.topics import DEAD_LETTER, MAIN
@@ -108,3 +110,28 @@ def test_what_cannot_go_back_is_refused_with_the_reason(shared, client, on, work
     with pytest.raises(Refused, match="no dead letter"):
         on.call(on.dead_letters.redrive("0-999999"))
     assert not any(letter.redriven for letter in letters(on, workspace))
+
+
+def test_a_filter_fills_its_pages_from_the_whole_topic_and_a_redrive_keeps_to_its_count(settings, connect):
+    on = connect(settings)
+    on.call(on.connection.broker.ensure_topics())
+    now = on.connection.store.now() - 60_000
+
+    def send(numbers, code):
+        headers = {records.ERROR_CODE: code.encode()}
+        on.call(on.connection.send([Outgoing(DEAD_LETTER, b"%d" % n, b"%d" % n, headers, now + n) for n in numbers]))
+
+    send(range(7), "INVALID_JSON")
+    send(range(7, 2500 * len(on.call(on.connection.kafka.offsets(DEAD_LETTER)))), "STEP_FAILED")
+    pages, cursor = [], None
+    while cursor or not pages:
+        page = on.call(on.dead_letters.list(code=" invalid_json", limit=3, cursor=cursor))
+        pages.append([letter.value for letter in page.items])
+        cursor = page.cursor
+    assert pages == [["6", "5", "4"], ["3", "2", "1"], ["0"]]
+    assert on.call(on.dead_letters.list(workspace="nobody")) == Page([], None)
+
+    counted = on.call(on.dead_letters.count(code="INVALID_JSON"))
+    send(range(5), "INVALID_JSON")
+    # None has a topic to go back to, so each that is tried is refused.
+    assert on.call(on.dead_letters.redrive_all(code="INVALID_JSON", bound=counted.bound)).refused == counted.count == 7

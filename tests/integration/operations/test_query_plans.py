@@ -54,7 +54,7 @@ def work(client, on, ledger):
     for run in (family, broken, *guarded):
         run.result(60)
     held = client.start_many("queued", range(3), **acme)
-    wait_for(lambda: on.call(on.workflows.count_held("queued")) == 3)
+    wait_for(lambda: on.call(on.workflows.count_held("queued")).count == 3)
     on.call(on.backlog.show())
     on.call(on.limits.list())
     on.call(on.workflows.list(workspace="acme"))
@@ -114,3 +114,41 @@ def test_no_query_scans_or_reads_far_more_than_it_gives(settings, database, flee
     }
     # The one scan is the one made on purpose, which shows that the check can fail.
     assert [entry["command"].get("filter") for entry in found] == [{"not_indexed": True}], report
+
+
+def test_finding_by_tag_reads_a_bounded_part_of_the_store(settings, database, connect):
+    on = connect(settings)
+    on.call(on.connection.prepare())
+    now = on.connection.store.now() - 3_600_000
+
+    def stored(index):
+        tags = ("all=1", *(["rare=1"] if index % 100 == 99 else []), "zone=1")
+        status = Status.WAITING if index % 1000 == 999 else Status.COMPLETED
+        return head(index, now, workspace="small" if index >= BYSTANDERS - 60 else "large", status=status, tags=tags)
+
+    on.call(on.connection.store.heads.insert([head(BYSTANDERS, now), *map(stored, range(BYSTANDERS))]))
+    assert database[RUNS].count_documents({}, hint="tagged") == BYSTANDERS
+    common, rare = {"all": "1"}, {"rare": "1"}
+    database.create_collection("system.profile", capped=True, size=20_000_000)
+
+    def most_read(operation):
+        seen = database["system.profile"].count_documents({})
+        database.command("profile", 2)
+        answer = on.call(operation)
+        database.command("profile", 0)
+        entries = [each for each in list(database["system.profile"].find())[seen:] if "keysExamined" in each]
+        return answer, max(max(each["keysExamined"], each["docsExamined"]) for each in entries)
+
+    for where, matches, allowed in (
+        (RunFilter(tags=common), BYSTANDERS, 52),
+        (RunFilter(tags=rare), 60, 52),
+        (RunFilter("small", tags=common), 60, 52),
+        (RunFilter(tags=common | rare | {"zone": "1"}), 60, 510),
+        (RunFilter("large", "flow", tags=rare), 59, 510),
+        (RunFilter(statuses=[Status.WAITING], tags=common), 6, 510),
+        (RunFilter(run_id="r4000"), 1, 10),
+    ):
+        page, read = most_read(on.runs.list(where))
+        assert (len(page.items), read <= allowed) == (min(matches, 50), True), (where, read)
+        count, read = most_read(on.runs.count(where))
+        assert (count, read <= max(matches + 2, allowed)) == (matches, True), (where, read)

@@ -146,3 +146,37 @@ def test_markup_and_control_characters_stay_text(client, command):
         assert r"[bold red]x[/] \x1b[2J\r\n\u202e/%" in done.stdout, args
         assert not set(done.stdout + done.stderr) & set("\x1b\r\u202e"), args
     assert command("runs", "list", "-w", HOSTILE, "--json").json()[0]["run_id"] == HOSTILE
+
+
+def test_commands_find_and_change_runs_by_tag(shared, client, command, workspace, tmp_path):
+    amy, there = ("--tag", f"customer={workspace}=amy"), ("-w", workspace)
+    (tmp_path / "gates").write_text(f'"{workspace}"\n' * 2)
+    command("start", "breaks", "--from", tmp_path / "gates", "--wait", *amy, *there, check=False)
+    command("start", "tidy", "--id", f"{workspace}-t", "--tag", "region:eu", *amy, *there)
+    spared = client.start("tidy", workspace=workspace, tags={"customer": "bob"})
+    for run in (spared, tidy := client.run(f"{workspace}-t", workspace=workspace)):
+        wait_status(run, Status.WAITING)
+
+    assert command("runs", "count", *amy).stdout == "3\n"
+    [found] = command("runs", "list", *amy, "--tag", "region=eu", "--json").json()
+    assert found["tags"] == {"customer": f"{workspace}=amy", "region": "eu"}
+    assert command("runs", "list", "--id", tidy.id, "--json").json() == [found]
+    assert "like customer=amy" in command("runs", "cancel", "--tag", "customer", check=False).stderr
+    assert "two values" in command("runs", "list", "--tag", "a=1", "--tag", "a=2", check=False).stderr
+    assert "white space around it" in command("runs", "list", "-w", f"{workspace} ").stderr
+
+    shared.ledger.open_gate(workspace)
+    assert command("runs", "restart", *amy, "--json").json()["done"] == 2
+    wait_for(lambda: client.runs.count(workspace=workspace, status="completed") == 2)
+    assert command("runs", "restart", *amy, "--status", "failed", "--json").json()["skipped"] == 2
+    assert command("runs", "retry", *amy, "--json").json()["done"] == 2
+    assert command("runs", "cancel", *amy, "--workflow", "tidy", "--json").json()["done"] == 1
+    wait_status(tidy, Status.CANCELLED)
+    assert spared.describe().status is Status.WAITING
+
+
+def test_one_run_is_restarted_with_another_input(client, command, workspace):
+    client.start("echo", 1, workspace=workspace, run_id="a").result(30)
+    assert command("runs", "restart", "a", "--input", "2", "--run-id", "b", "-w", workspace).stdout == "b\n"
+    assert client.run("b", workspace=workspace).result(30) == 2
+    assert "for one run" in command("runs", "restart", "--input", "2", "-w", workspace, check=False).stderr

@@ -80,6 +80,58 @@ def test_lists_are_filtered_and_paged(api):
     assert seen == ["r4", "r3", "r2", "r1", "r0"]
 
 
+def test_runs_are_found_and_changed_by_tag(api, server, keys):
+    amy = {"customer": "amy:1 & co"}
+    query = {"tag": "customer:amy:1 & co"}
+    failed = start(api, "a/b", "refund", "no", tags=amy, run_id="sought")
+    waiting, elsewhere = (start(api, workspace, "approval", tags=amy) for workspace in ("a/b", "tagged"))
+    for path, status in ((failed, "FAILED"), (waiting, "WAITING"), (elsewhere, "WAITING")):
+        reach(api, path, status)
+    assert [run["tags"] for run in api.get("/runs", params=query).json()["items"]] == [amy] * 3
+    for narrower in ({"status": "failed"}, {"error_code": "step_failed"}, {"run_id": "sought"}):
+        assert [run["workspace"] for run in api.get("/runs", params=query | narrower).json()["items"]] == ["a/b"]
+
+    with server.client(keys["a/b"]) as tenant:
+        own = "/workspaces/a%2Fb"
+        assert tenant.get("/run-count").status_code == tenant.post("/bulk/cancel").status_code == 403
+        for refused in (
+            tenant.post(f"{own}/bulk/cancel"),
+            tenant.post(f"{own}/bulk/cancel", json={"tag": amy}),
+            tenant.post(f"{own}/bulk/cancel", params=query, json={"all": True}),
+            tenant.post(f"{own}/bulk/cancel", json={"tags": amy, "bound": "mine"}),
+        ):
+            assert refused.status_code == 422
+        counts = {to: tenant.get(f"{own}/run-count", params=query | {"to": to}).json() for to in ("cancel", "restart")}
+        reach(api, late := start(api, "a/b", "approval", tags=amy), "WAITING")
+        for to, counted in counts.items():
+            done = tenant.post(f"{own}/bulk/{to}", json={"tags": amy, "bound": counted["bound"]}).json()["done"]
+            assert done == counted["count"] == 1
+    reach(api, waiting, "CANCELLED")
+    assert api.get(late).json()["status"] == api.get(elsewhere).json()["status"] == "WAITING"
+    assert api.post("/bulk/retry", json={"tags": amy, "run_id": "sought"}).json()["done"] == 1
+    reach(api, failed, "COMPLETED")
+
+
+def test_what_is_ignored_or_may_miss_is_warned_of(api):
+    def warnings(response):
+        assert response.is_success, response.text
+        assert ("headrace-warning" in response.headers) == ("warnings" in response.json())
+        return " ".join(response.json().get("warnings", ()))
+
+    for path in ("/runs", "/run-count", "/lag", "/limits", "/caller", "/dead-letters", "/workspaces/acme/locks"):
+        assert "`customer` was ignored" in warnings(api.get(path, params={"customer": "amy"}))
+        assert not warnings(api.get(path))
+    assert "`é\r\n` was ignored" in warnings(api.post("/workspaces/acme/runs?%C3%A9%0D%0A", json={"workflow": "echo"}))
+    assert not warnings(api.get("/runs?status=failed&tag=a:b&limit=1&workflow=x"))
+    assert "'invoice '" in warnings(api.get("/runs", params={"workflow": "invoice "}))
+    paused = api.post("/workflows/unused/pause", json={"workspace": "acme "})
+    assert ("'acme '" in warnings(paused), paused.json()["workspace"]) == (True, "acme ")
+    assert api.post("/workflows/unused/resume").json()["ended_in"] == ["acme "]
+    mistyped = api.get("/lag/history?lane=Workflow")
+    assert ("the lanes are: WorkFlow" in warnings(mistyped), mistyped.json()["series"]) == (True, [])
+    assert api.get("/lag").json()["workers"] == 1
+
+
 def test_updates_and_queries_answer(api):
     path = start(api, "acme", "Cart")
     add = {"name": "add", "payload": "tea", "id": "u1"}

@@ -21,9 +21,9 @@ from headrace.model.runs import Stamps, Status, scoped, unscoped
 from headrace.model.schedules import Plan, ScheduleState
 from headrace.model.topics import CONTROL, MAIN
 from headrace.sdk.catalog import Catalog
-from headrace.store.listing import STORED
 from headrace.store.schedules import ScheduleStore
 from headrace.store.schema import SCHEDULES
+from headrace.store.selection import STORED
 from headrace.store.store import Store
 from headrace.store.unreadable import report_unreadable
 

@@ -6,11 +6,11 @@ import msgspec
 from fastapi import Query, Response
 from msgspec import Meta
 
-from headrace.client.limits import WorkspaceLimits
+from headrace.client.limits import Sort, WorkspaceLimits
 from headrace.client.locks import DEFAULT_TTL_SECONDS, LockHolder, LockInfo
 from headrace.client.results import BulkResult, Page
 from headrace.client.workflows import PAGE, Switches, WorkflowSummary
-from headrace.web.contract import Body, CurrentRequest, Cursor, Name, PageSize, Routes, Segment
+from headrace.web.contract import Body, Bound, CurrentRequest, Cursor, Name, PageSize, Routes, Search, Segment
 from headrace.web.problems import ProblemError, answer
 
 routes = Routes("controls")
@@ -39,6 +39,18 @@ class Pause(Switch):
     seconds: _Seconds | None = None
 
 
+class Turn(Switch):
+    """With no workspace, resuming and enabling also turn off workspaces' own switches, unless `keep_own`."""
+
+    keep_own: bool = False
+
+
+class Purge(Switch):
+    """Whose held runs to cancel. A `bound` comes from a count of this workflow's NOT_STARTED runs."""
+
+    bound: Bound | None = None
+
+
 class SetLock(Body):
     """A hold on a lock. The `token` that taking it gave renews it. A `ttl` of null never lapses."""
 
@@ -54,9 +66,11 @@ class Unlocked(msgspec.Struct):
 
 
 @routes.add("GET /limits", {200: Page[WorkspaceLimits]})
-async def list_limits(request: CurrentRequest, limit: PageSize = 50, cursor: Cursor = None) -> Response:
-    """Every workspace, with its tokens and held runs."""
-    return answer(await request.operations.limits.list(limit=limit, cursor=cursor))
+async def list_limits(
+    request: CurrentRequest, search: Search = None, sort: Sort = "name", limit: PageSize = 50, cursor: Cursor = None
+) -> Response:
+    """Every workspace, with its tokens and held runs. `sort=held` puts those with the most held runs first."""
+    return answer(await request.operations.limits.list(search=search, sort=sort, limit=limit, cursor=cursor))
 
 
 @routes.add("GET /workspaces/{workspace}/limits", {200: WorkspaceLimits})
@@ -77,16 +91,20 @@ async def reset_limits(request: CurrentRequest, workspace: Segment) -> Response:
 
 
 @routes.add("GET /workflows", {200: Page[WorkflowSummary]})
-async def list_all_workflows(request: CurrentRequest, limit: PageSize = PAGE, cursor: Cursor = None) -> Response:
+async def list_all_workflows(
+    request: CurrentRequest, search: Search = None, limit: PageSize = PAGE, cursor: Cursor = None
+) -> Response:
     """List workflows with their queues, summed over all workspaces."""
-    return answer(await request.operations.workflows.list(limit=limit, cursor=cursor))
+    return answer(await request.operations.workflows.list(search=search, limit=limit, cursor=cursor))
 
 
 @routes.add("GET /workspaces/{workspace}/workflows", {200: Page[WorkflowSummary]})
 async def list_workflows(
-    request: CurrentRequest, workspace: Segment, limit: PageSize = PAGE, cursor: Cursor = None
+    request: CurrentRequest, workspace: Segment, search: Search = None, limit: PageSize = PAGE, cursor: Cursor = None
 ) -> Response:
-    return answer(await request.operations.workflows.list(workspace=workspace, limit=limit, cursor=cursor))
+    return answer(
+        await request.operations.workflows.list(workspace=workspace, search=search, limit=limit, cursor=cursor)
+    )
 
 
 @routes.add("POST /workflows/{workflow}/pause", {200: Switches}, body=Pause)
@@ -96,20 +114,23 @@ async def pause_workflow(request: CurrentRequest, workflow: Segment) -> Response
     return answer(await request.operations.workflows.pause(workflow, workspace=body.workspace, duration=body.seconds))
 
 
-@routes.add("POST /workflows/{workflow}/purge", {200: BulkResult}, body=Switch)
+@routes.add("POST /workflows/{workflow}/purge", {200: BulkResult}, body=Purge)
 async def purge_workflow(request: CurrentRequest, workflow: Segment) -> Response:
     """Cancel the runs that are held now."""
-    return answer(await request.operations.workflows.purge(workflow, workspace=request.read(Switch).workspace))
+    body = request.read(Purge)
+    return answer(await request.operations.workflows.purge(workflow, workspace=body.workspace, bound=body.bound))
 
 
-@routes.add("POST /workflows/{workflow}/{switch}", {200: Switches}, body=Switch)
+@routes.add("POST /workflows/{workflow}/{switch}", {200: Switches}, body=Turn)
 async def switch_workflow(
     request: CurrentRequest, workflow: Segment, switch: Literal["resume", "disable", "enable"]
 ) -> Response:
     """Resume, disable or enable a workflow. A disabled workflow's new runs are recorded as cancelled."""
-    workflows = request.operations.workflows
-    change = {"resume": workflows.resume, "disable": workflows.disable, "enable": workflows.enable}[switch]
-    return answer(await change(workflow, workspace=request.read(Switch).workspace))
+    body, workflows = request.read(Turn), request.operations.workflows
+    if switch == "disable":
+        return answer(await workflows.disable(workflow, workspace=body.workspace))
+    change = workflows.resume if switch == "resume" else workflows.enable
+    return answer(await change(workflow, workspace=body.workspace, keep_own=body.keep_own))
 
 
 @routes.add("GET /locks", {200: Page[LockInfo]})

@@ -1,14 +1,15 @@
 """The fleet as a whole: LAG and dead letters."""
 
-from fastapi import Response
+from fastapi import Request, Response
 
-from headrace.client.results import BulkResult, Page
+from headrace.client.results import BulkResult, Counted, Page
 from headrace.operations.backlog import Backlog
 from headrace.operations.dead_letters import DeadLetter
 from headrace.web.authentication import Caller
-from headrace.web.contract import Body, CurrentRequest, Cursor, Filter, Name, PageSize, Routes, Segment
+from headrace.web.contract import Body, Bound, CurrentRequest, Cursor, Filter, Name, PageSize, Routes, Segment
 from headrace.web.history import History
 from headrace.web.problems import answer
+from headrace.web.warnings import warn
 
 routes = Routes("fleet")
 
@@ -24,6 +25,7 @@ class RedriveAll(Redrive):
 
     code: Name | None = None
     workspace: Name | None = None
+    bound: Bound | None = None
 
 
 @routes.add("GET /caller", {200: Caller})
@@ -39,25 +41,38 @@ async def show_lag(request: CurrentRequest, ages: bool = True) -> Response:
 
 
 @routes.add("GET /lag/history", {200: History})
-async def show_lag_history(request: CurrentRequest, lane: Filter = None) -> Response:
+async def show_lag_history(request: CurrentRequest, raw: Request, lane: Filter = None) -> Response:
     """What this server has sampled in the last 15 minutes: by lane, or by partition of one `lane`."""
-    return answer(request.services.history.of(lane))
+    history = request.services.history
+    if lane is not None and lane not in (lanes := history.lanes()):
+        warn(raw, f"There is no lane {lane!r}; the lanes are: {', '.join(lanes)}")
+    return answer(history.of(lane))
 
 
 @routes.add("GET /dead-letters", {200: Page[DeadLetter]})
 async def list_dead_letters(
     request: CurrentRequest, code: Filter = None, workspace: Filter = None, limit: PageSize = 50, cursor: Cursor = None
 ) -> Response:
-    """List dead letters, newest first. A filter thins out each page, so follow `cursor` until it is null."""
+    """List dead letters, newest first. A page is short only at the end, or after 10 s of search by a filter."""
     return answer(
         await request.operations.dead_letters.list(code=code, workspace=workspace, limit=limit, cursor=cursor)
     )
 
 
+@routes.add("GET /dead-letters/count", {200: Counted})
+async def count_dead_letters(
+    request: CurrentRequest, code: Filter = None, workspace: Filter = None, again: bool = False
+) -> Response:
+    """Count the letters that a redrive would try: those that have not been redriven, or with `again` all."""
+    return answer(await request.operations.dead_letters.count(code=code, workspace=workspace, again=again))
+
+
 @routes.add("POST /dead-letters/redrive", {200: BulkResult}, body=RedriveAll)
 async def redrive_dead_letters(request: CurrentRequest) -> Response:
     body, letters = request.read(RedriveAll), request.operations.dead_letters
-    return answer(await letters.redrive_all(code=body.code, workspace=body.workspace, again=body.again))
+    return answer(
+        await letters.redrive_all(code=body.code, workspace=body.workspace, again=body.again, bound=body.bound)
+    )
 
 
 @routes.add("POST /dead-letters/{id}/redrive", {200: BulkResult}, body=Redrive)
