@@ -30,10 +30,12 @@ def drain(
     workspaces: int,
     first: int | None = None,
     before: Callable[[], None] = lambda: None,
+    extra: Callable[[int], dict[str, Any]] = lambda _: {},
 ) -> dict[str, Any]:
     """Workspaces are interleaved, so that every batch has as many as it can.
 
     Run ids count on from `first`, or from those stored. `before` is called while the worker is suspended.
+    `extra` gives further fields of a start, from its number.
     """
     first, sent_at = space.database.runs.estimated_document_count() if first is None else first, time.time()
     meter = Meter({"worker": [child.pid], **on.components})
@@ -42,7 +44,7 @@ def drain(
         before()
         for number in range(first, first + runs):
             start = {"workspace": f"w{number % workspaces}", "run_id": f"{number:08}"}
-            start_json = msgspec.json.encode({**start, "workflow": workflow, "input": input})
+            start_json = msgspec.json.encode({**start, "workflow": workflow, "input": input, **extra(number)})
             producer.produce(space.prefix + MAIN, start_json, f"{number // 7}")
         if producer.flush(60):
             raise BenchmarkError("Kafka did not take the whole backlog")
