@@ -6,14 +6,17 @@ from contextlib import suppress
 
 import pytest
 from msgspec import Raw
+from msgspec.structs import replace
 
 import headrace
+from headrace.engine.replay.forking import fork_journal, fork_points
 from headrace.engine.replay.generation import Generation
+from headrace.engine.replay.history import without_voided
 from headrace.engine.replay.interface import Close
-from headrace.model.journal import JoinLock, LeaveLock, StartChild, encode_entries
+from headrace.model.journal import Done, Failed, Forked, JoinLock, LeaveLock, StartChild, encode_entries
 from headrace.model.letters import Letter
 from headrace.model.runs import Failure
-from tests.engine.owner import Owner, head_of, signal
+from tests.engine.owner import START, Owner, head_of, signal
 
 app = headrace.App()
 # What the code that is running now has seen, in order.
@@ -88,6 +91,11 @@ async def flow(ctx, programs):
     return ctx.random()
 
 
+def own(journal):
+    """Without what a fork has copied."""
+    return journal[max((index + 1 for index, each in enumerate(journal) if isinstance(each, Forked)), default=0) :]
+
+
 def possible_events(owner, chance, delivered):
     """Each is a method of an Owner with its arguments, so that it can be told to another."""
     events = [("succeed", key, chance.randrange(100)) for key in sorted(owner.steps)] * 4
@@ -96,7 +104,7 @@ def possible_events(owner, chance, delivered):
         events += [("skip_to", owner.decision.wake_at)] * 2
     letters = [signal(chance.choice("ab"), len(delivered), f"s{len(delivered)}")]
     left = {each.ticket for each in owner.journal if isinstance(each, LeaveLock)}
-    for entry in owner.journal:
+    for entry in own(owner.journal):
         if isinstance(entry, StartChild):
             why = Failure("WORKFLOW_ERROR", "no") if chance.random() < 0.2 else None
             letters += [Letter("child", f"{entry.order(owner.execution.head)}:0", entry.run_id, Raw(b"1"), why)] * 3
@@ -130,16 +138,27 @@ def _holds_clean_up_longer(replayed, live):
     return same_otherwise and steps.keys() < live_steps.keys() and unclaim.waiting_for.endswith("before its clean-up")
 
 
+def random_head(chance):
+    return head_of("flow", [random_program(chance, 3) for _ in range(chance.choice([1, 1, 2]))])
+
+
 def check(seed):
     """Returns how the run ended, and how many replays agreed with it."""
     chance = random.Random(seed)
-    head = head_of("flow", [random_program(chance, 3) for _ in range(chance.choice([1, 1, 2]))])
-    live, events, moments, delivered = take_over(head), [], [], set()
+    live, replays = live_and_replay(seed, chance, random_head(chance))
+    return live.decision.ended and live.decision.ended.status, replays
+
+
+def live_and_replay(seed, chance, head, copied=(), now=START):
+    live, events, moments, delivered = take_over(head, copied, now=now), [], [], set()
     while True:
         moments.append((list(live.journal), list(live.inbox), live.now, state_of(live)))
         if live.decision.ended or len(events) == 60:
             break
-        events.append(chance.choice(possible_events(live, chance, delivered)))
+        possible = possible_events(live, chance, delivered)
+        can_go_on = any(event[0] != "deliver" or event[1].kind in ("child", "lock") for event in possible)
+        assert can_go_on, f"seed {seed}: it waits for what will never come: {live.unclaim().waiting_for}"
+        events.append(chance.choice(possible))
         if events[-1][0] == "deliver":
             delivered.add(events[-1][1].dedupe_id)
         happen(live, events[-1])
@@ -147,7 +166,8 @@ def check(seed):
 
     for position, (journal, inbox, now, state) in enumerate(moments):
         heir = take_over(head, journal, inbox, now=now)
-        if _holds_clean_up_longer(state_of(heir), state):
+        # A child that a fork holds back until it has its locks is dated by the replay, so later letters would miss it.
+        if _holds_clean_up_longer(state_of(heir), state) or (copied and heir.execution._summary.pending):
             heir.tell(Close())
             continue
         assert state_of(heir) == state, f"seed {seed}: the replay after {position} events differs"
@@ -157,11 +177,33 @@ def check(seed):
         heir.tell(Close())
 
     # A page may end between any two entries.
-    for length in range(len(live.journal)):
+    for length in range(len(copied), len(live.journal)):
         heir = take_over(head, live.journal[:length], now=live.now)
         assert heir.unclaim().parked is None, f"seed {seed}: the first {length} entries do not replay"
         heir.tell(Close())
-    return live.decision.ended and live.decision.ended.status, len(moments)
+    return live, len(moments)
+
+
+def check_forks(seed):
+    """Fork a run at a random call, and then that fork. Returns how many results they reused."""
+    chance, reused = random.Random(seed), 0
+    head = random_head(chance)
+    run, _ = live_and_replay(seed, chance, head)
+    for order in ("1" * 20, "2" * 20):
+        if not (points := fork_points(head, run.journal)):
+            break
+        call = chance.choice(list(points))
+        copied = fork_journal(head, run.journal, points[call], run.now)
+        head = replace(head, order=order, origin="r", origin_step=str(call))
+        fork = take_over(head, copied, now=run.now)
+        assert fork.unclaim().parked is None, f"seed {seed}: {fork.unclaim().waiting_for}"
+        lost_a_race = not isinstance(without_voided(run.journal)[points[call]], Done | Failed)
+        assert lost_a_race or call in fork.execution._code.generation.open, f"seed {seed}: the fork is not at {call}"
+        assert not fork.steps.keys() & {each.call for each in copied if isinstance(each, Done | Failed)}
+        fork.tell(Close())
+        run, _ = live_and_replay(seed, chance, head, copied, run.now + 100_000)
+        reused += sum(isinstance(each, Done) for each in copied)
+    return reused
 
 
 @pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)], ids=str)
@@ -169,6 +211,11 @@ def test_a_replay_from_any_prefix_agrees_with_the_live_run(seeds):
     endings, replays = zip(*map(check, seeds), strict=True)
     assert min(Counter(endings)[status] for status in ("COMPLETED", "FAILED", "CANCELLED")) > 0
     assert sum(replays) > 5 * len(seeds)
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)], ids=str)
+def test_a_fork_from_any_call_gets_to_that_call_and_replays_like_any_run(seeds):
+    assert sum(map(check_forks, seeds)) > 2 * len(seeds)
 
 
 def test_the_property_fails_if_a_replay_reads_the_clock_again(monkeypatch):

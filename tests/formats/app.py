@@ -153,3 +153,13 @@ async def typed(ctx, token: SecretStr):
     signal = await ctx.wait_for_signal("first", type=Any)
     await ctx.wait_for_signal("go")
     return [token.get_secret_value(), repr(decision), repr(signal)]
+
+
+@app.workflow
+async def explained(ctx):
+    ctx.tag(by="workflow")
+    first = await ctx.step(mark, "first")
+    ctx.set_state({"after": first})
+    if ctx.run_id == "undone":
+        ctx.compensate(mark, "undone")
+    return [first, await ctx.step(broken), await ctx.wait_for_signal("go")]

@@ -104,12 +104,30 @@ def leave_values_with_their_types(fleet, tenant):
     tenant.start("typed", SecretStr("queued"), run_id="queued", signal=("first", {1: date(2030, 1, 1)}))
 
 
+def leave_forks_at_every_stage(fleet, tenant):
+    worker = fleet.start(fixture.APP, **PATIENT)
+    origin = tenant.start("explained", run_id="origin")
+    for run in (origin, tenant.start("explained", run_id="undone")):
+        failure_of(run)
+    origin.signal("go", "too late", id="late")
+    wait_for(lambda: origin.timeline()[-1].status == "refused")
+    fleet.ledger.open_gate("upgraded")
+    reach(origin.fork("broken#1", run_id="begun"), "WAITING")
+    tenant.limit(soft="1/h")
+    tenant.start("plain", run_id="last-token").result(60)
+    reach(origin.fork("broken#1", run_id="held"), "NOT_STARTED")
+    worker.kill()
+    origin.fork("broken#1", run_id="queued")
+    origin.restart(run_id="restarted")
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
     "format-1-event-times": leave_a_start_with_its_own_time,
     "format-1-shortcuts": leave_a_free_lock_and_a_lease,
     "format-1-types": leave_values_with_their_types,
+    "format-1-reruns": leave_forks_at_every_stage,
 }
 
 

@@ -2,19 +2,22 @@
 
 import os
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
 from itertools import groupby
 
 import pytest
 from pydantic import SecretStr
 
+import headrace
 from tests.formats import fixture
 from tests.formats.signal_forms import NOISE, signal_forms, use_the_signal_forms
 from tests.integration.fairness.tenant import PATIENT, failure_of, finish, reach, tenants
 from tests.support import wait_for
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, environment
 
 FIRST_RELEASE = "10cdeea"
 WAITS = "tests.apps.waits:app"
@@ -115,3 +118,43 @@ def test_the_first_release_reads_typed_values_as_the_json_that_they_are(fleet, t
     run.signal("go", Decimal("2.5"))
     assert run.result(90) == ["first", "2.5", "last"]
     assert tenant.start("plain", SecretStr("a")).result(90) == ["**********", "last"]
+
+
+READ_AS_RELEASED = """
+import sys, headrace
+with headrace.Client() as client:
+    origin, fork = (client.run(run_id, workspace=sys.argv[1]) for run_id in ("origin", "fork"))
+    print(origin.describe().error.code, fork.result(30), fork.state(), hasattr(fork, "fork"))
+"""
+
+
+def test_reruns_wait_for_the_last_old_worker_and_the_first_release_reads_the_new_notes(fleet, tenant, released):
+    new = fleet.start(fixture.APP, **PATIENT)
+    origin, retried = tenant.start("explained", run_id="origin"), tenant.start("failing")
+    for run in (origin, retried):
+        failure_of(run)
+    reach(waiting := tenant.start("listening"), "WAITING")
+    assert new.terminate() == 0
+
+    old = fleet.start(fixture.APP, env=released, **PATIENT)
+    for request in (lambda: origin.fork("broken#1"), origin.restart):
+        with pytest.raises(headrace.Refused, match="older"):
+            request()
+    fleet.ledger.open_gate("upgraded")
+    retried.retry()
+    assert waiting.describe().awaits_signals == ("go",)
+    waiting.signal("go")
+    assert [run.result(90)[1] for run in (retried, waiting)] == ["mended", None]
+    assert waiting.describe().awaits_signals == ()
+    assert old.terminate() == 0
+
+    fleet.start(fixture.APP, **PATIENT)
+
+    def forked():
+        with suppress(headrace.Refused):
+            return origin.fork("broken#1", run_id="fork")
+
+    wait_for(forked).signal("go")
+    command, variables = [sys.executable, "-c", READ_AS_RELEASED, tenant.name], environment(fleet.settings) | released
+    said = subprocess.check_output(command, env=variables, text=True)
+    assert said == "STEP_FAILED ['first', 'mended', None] None False\n"

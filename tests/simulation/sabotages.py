@@ -31,7 +31,7 @@ from headrace.fleet.triggers import topic_lanes
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.model.call_keys import CallKey
 from headrace.model.durations import DAY_MS
-from headrace.model.journal import Failed
+from headrace.model.journal import Failed, Forked
 from headrace.model.meters import Meter
 from headrace.store import expiry, inbox, transitions
 from headrace.store.database import Update
@@ -362,3 +362,22 @@ def with_early_reads_trusted(monkeypatch):
 
 def with_failures_unreported(monkeypatch):
     monkeypatch.setattr(execution, "report_failure", lambda catalog, summary: None)
+
+
+def with_copied_effects_carried_out(monkeypatch):
+    stored = ActiveRun._stored
+
+    def overlooking(self, seq, entries):
+        stored(self, seq, [each for each in entries if not isinstance(each, Forked)])
+
+    monkeypatch.setattr(ActiveRun, "_stored", overlooking)
+
+
+def with_tags_left_out_of_endings(monkeypatch):
+    end = JournalSummary.end
+
+    def untagged(self, ended):
+        end(self, ended)
+        ended.tags = ()
+
+    monkeypatch.setattr(JournalSummary, "end", untagged)

@@ -16,6 +16,7 @@ from tests.simulation.handovers import (
 from tests.simulation.mail import contested_signals, large_payloads, signals_set_aside
 from tests.simulation.ordering import blocked_threads, compensation, deadlines
 from tests.simulation.origins import row_triggers, schedules, topic_triggers
+from tests.simulation.reruns import forks
 from tests.simulation.retention import retention
 from tests.simulation.violations import expect
 
@@ -183,5 +184,6 @@ SITUATIONS = (
     last_signal,
     leased_tokens,
     failure_reports,
+    forks,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}

@@ -121,6 +121,8 @@ CRASHES = {"crash": 0.1, "deaths": 3}
         ),
         ("with_early_reads_trusted", "last_signal", {"slow": 0.3}, "never stuck"),
         ("with_failures_unreported", "failure_reports", {}, "nothing lost: a failure was not reported"),
+        ("with_copied_effects_carried_out", "forks", {}, "recorded once: an effect"),
+        ("with_tags_left_out_of_endings", "forks", CRASHES, "nothing lost: a tag is missing"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),
         ("with_leases_never_recalled", "leased_tokens", {}, "fair: refused while tokens lay unused"),
     ],

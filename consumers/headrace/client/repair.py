@@ -174,8 +174,8 @@ async def _check_nothing_is_undone(
         if undoer := undone_by(reused, journal):
             where = "" if each is head else f" in run {each.run_id}"
             raise Refused(
-                f"Run {head.run_id} cannot be forked from {call}: that would reuse results which its compensation or "
-                f"clean-up, {undoer}{where}, may have undone. Restart it instead"
+                f"Run {head.run_id} cannot be forked from {call}: that would reuse results which {undoer}{where} may "
+                "have undone. Restart it instead, or fork from an earlier step"
             )
         related = await store.heads.reruns_of(each.workspace, each.run_id, _RELATIVES_READ)
         related += [each.origin] if each.origin and each.origin_step else []

@@ -66,8 +66,7 @@ def timeline(head: Head | None, pages: Sequence[journal.Page], refused: Iterable
     if head is not None:
         teller.tell_present(head)
     for signal in refused:
-        teller.message(signal.kind, signal.name, signal.id, signal.payload, signal.at)
-        teller.refuse(f"{signal.kind}:{signal.id}", signal.failure)
+        teller.tell_refused(signal)
     for call in fork_points(head, [entry for page in pages for entry in page.entries]) if head else ():
         if call in teller.calls:
             teller.calls[call].forkable = True
@@ -84,6 +83,8 @@ class _Teller:
         self._latest = 0
         self._ended_at: dict[str, int] = {}
         self._saved_at = 0
+        # The signals that the latest ending has kept for a retry.
+        self._kept: tuple[str, ...] = ()
 
     def tell_page(self, page: journal.Page) -> None:
         if page.crash is not None:
@@ -104,8 +105,9 @@ class _Teller:
                 span = self._call(CallKey(step.call), step.started)
                 span.name, span.attempts = step.label or span.name, len(span.failures) + 1
                 span.status, span.ended, span.until = "running", None, None
+        unread = {*(ongoing.unread if ongoing else ()), *(self._kept if head.status.finished else ())}
         for span in self._messages.values():
-            if ongoing and span.kind == "signal" and span.id in ongoing.unread:
+            if span.kind == "signal" and span.id in unread:
                 span.status = "unread"
         if head.status in (Status.NOT_STARTED, Status.ENQUEUED):
             since = (head.was_due or head.due if head.epoch else None) or head.not_before or head.created
@@ -114,11 +116,16 @@ class _Teller:
                 self._crash(since, head.attempt, "")
             self._queued("for its release" if head.hold else "for a worker", since, None)
 
-    def message(self, kind: str, name: str, id: str, payload: bytes, at: int) -> None:
+    def tell_refused(self, signal: Glance) -> None:
+        if (dedupe_id := f"{signal.kind}:{signal.id}") not in self._messages:
+            self._message(signal.kind, signal.name, signal.id, signal.payload, signal.at)
+        self._refuse(dedupe_id, signal.failure)
+
+    def _message(self, kind: str, name: str, id: str, payload: bytes, at: int) -> None:
         span = self._messages[f"{kind}:{id}"] = self._event(kind, name, at)
         span.id, (span.payload, span.preview) = id, shown(payload)
 
-    def refuse(self, dedupe_id: str, why: Failure | None) -> None:
+    def _refuse(self, dedupe_id: str, why: Failure | None) -> None:
         if why is not None and (span := self._messages.get(dedupe_id)) is not None:
             span.status, span.error = "refused", why
 
@@ -138,11 +145,11 @@ class _Teller:
             case journal.Fact() if entry.call.kind == CallKind.TIMER:
                 self._call(entry.call, entry.at).until = as_datetime(entry.value)
             case journal.Received(letter=letter):
-                self.message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
+                self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
             case journal.Answer():
-                self.refuse(entry.dedupe_id, entry.reply.failure)
+                self._refuse(entry.dedupe_id, entry.reply.failure)
             case journal.WriteDeadLetter() if entry.letter is not None:
-                self.refuse(entry.letter.dedupe_id, entry.failure)
+                self._refuse(entry.letter.dedupe_id, entry.failure)
             case journal.Interrupted():
                 self._event("interrupted", entry.failure.code, entry.at)
             case journal.Retried():
@@ -156,12 +163,15 @@ class _Teller:
                 self._event("fork", entry.origin, entry.at)
             case journal.Ended():
                 self._abandon_calls(entry.at)
+                self._kept = entry.unread
             case journal.Saved():
                 self._abandon_calls(entry.at)
                 # Occurrences are counted anew after a save.
                 self.calls.clear()
                 self._saved_at = entry.at
                 self._event("saved", "state" if entry.entity else "continued", entry.at)
+                for letter in (each for each in entry.signals if each.dedupe_id not in self._messages):
+                    self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
 
     def _call(self, call: CallKey, started: int) -> Span:
         if call not in self.calls:

@@ -32,7 +32,7 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     label: str = ""
     # The step's module and function, if the app has another of its name.
     origin: str = ""
-    # On a compensation: the last call that had ended when the workflow registered it, or "" if none had.
+    # On a compensation: the generation's `last_ended` when the workflow registered it.
     registered_after: str | None = None
 
 
@@ -152,6 +152,8 @@ class Ended(Entry, tag="ended"):
     types: str = ""
     # As in `Saved`.
     tags: tuple[str, ...] = ()
+    # The ids of the signals that it keeps for a retry, and has not read.
+    unread: tuple[str, ...] = ()
 
     @property
     def retryable(self) -> bool:

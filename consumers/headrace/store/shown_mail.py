@@ -1,4 +1,4 @@
-"""The mail that a timeline shows and a journal does not have: what is unread, and the signals that came too late."""
+"""The mail that a timeline shows and a journal may not have: what is unread, and the signals that were refused."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -32,13 +32,13 @@ class ShownMail:
             document.clear()
         return glances
 
-    async def note_refused(self, signals: Iterable[tuple[str, Letter]], why: Failure) -> None:
+    async def note_refused(self, signals: Iterable[tuple[str, Letter, Failure]]) -> None:
         """They have ids of their own, so that they are found with no search through the mail that was read."""
         now = self._database.now_ms()
         fields = {"v": STORED_FORMAT, "expires": now + DEDUPE_MS}
         documents = [
             {"_id": f"{key}/refused/{each.id}", "answer": msgspec.json.encode(glance_at(each, now, why)), **fields}
-            for key, each in signals
+            for key, each, why in signals
         ]
         if documents:
             await self._database.insert(MAIL, documents)

@@ -107,7 +107,7 @@ def note_claim(heads: Iterable[Head], owner: str) -> None:
 # While it is owned.
 
 REFUND = Transition(
-    "The replay shows that the run was only waiting when its owner died, so it gets that attempt back.",
+    "The replay shows that the run was only waiting when its owner died, so it gets that delivery back.",
     before=(RUNNING,),
     guard={"_id": _LISTED, "epoch": GIVEN},
     sets={"attempt": 1},
@@ -184,7 +184,7 @@ YIELD = Transition(
 # Its owner is gone.
 
 HAND_BACK = Transition(
-    "The owner was shutting down, so the run is not charged an attempt.",
+    "The owner was shutting down, so the run is not charged a delivery.",
     before=(RUNNING,),
     after=(ENQUEUED,),
     guard={"owner": GIVEN},
@@ -194,7 +194,7 @@ HAND_BACK = Transition(
     index="owned",
 )
 RECOVER = Transition(
-    "The owner died, and the run is charged an attempt.",
+    "The owner died, and the run is charged a delivery.",
     before=(RUNNING,),
     after=(ENQUEUED,),
     guard={"owner": GIVEN, "attempt": {"$lt": Given("last_trusted")}},

@@ -69,6 +69,14 @@ class _TracingContext(RunContext):
         self._note("wait_for_signal", name)
         return super().wait_for_signal(name, **options)
 
+    def set_state(self, value: Any) -> None:
+        self._note("set_state", value)
+        super().set_state(value)
+
+    def tag(self, /, **tags: str) -> None:
+        self._note("tag", **tags)
+        super().tag(**tags)
+
     def sleep(self, duration: Any) -> Call:
         # A timer's end is recorded, so its length may differ without harm.
         self._note("sleep", ...)

@@ -64,3 +64,11 @@ def test_a_race_keeps_its_winner_and_no_other_branch_acts(aftermath, branch):
         aftermath.victim.pid,
         aftermath.heir.pid,
     ]
+
+
+def test_the_timeline_shows_the_crash_between_the_steps(aftermath):
+    run = aftermath.client.run("held")
+    run.result(PATIENCE)
+    before, crash, *after = (span for span in run.timeline() if span.kind != "queued")
+    assert (before.kind, crash.kind, [span.kind for span in after]) == ("step", "crash", ["step", "step"])
+    assert crash.name.endswith("delivery 2 follows")

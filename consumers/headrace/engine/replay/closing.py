@@ -52,6 +52,8 @@ class Closing(Struct, eq=False):
         for letter in self.signals:
             if not (ended.retryable or letter.reminder):
                 summary.add(WriteDeadLetter(RUN_FINISHED, letter))
+        if ended.retryable:
+            ended.unread = tuple(letter.id for letter in self.signals)
         ended.at = now
         summary.end(ended)
 

@@ -4,7 +4,7 @@ The workflow runs ahead of the journal. That is safe because it can only ask: it
 effect, once the entries that were decided with it or before it are stored.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from itertools import islice
 
 from headrace.engine.failures import CLEANED_UP, Runaway, stopped, with_traceback
@@ -86,8 +86,6 @@ class Execution:
         self._closing: Closing | None = None
         self._parked: str | None = None
         self._deadline: int | None = None
-        # The signals that a failed run keeps for a retry.
-        self._left_unread: tuple[Letter, ...] = ()
         self._runaway: Runaway | None = None
         # Steps that the owner has been given and has not reported on, and steps that the code has given up.
         self._handed_out: dict[StepCall, None] = {}
@@ -111,21 +109,22 @@ class Execution:
         )
         if code is not None:
             standing.wake_at = self._wake_at(code)
-            standing.waiting_for = "a message" if code.main is None else code.generation.waiting_for()
+            standing.waiting_for = (
+                "a message" if code.main is None else code.tickets.waiting_for() or code.generation.waiting_for()
+            )
         elif closing is not None:
             standing.wake_at, standing.waiting_for = self._live_deadline, closing.waiting_for
         else:
             standing.wake_at, standing.waiting_for = self.head.not_before, "its start time"
         unclaim = unclaim_of(self.head, self.max_attempts, standing, handover, now)
-        ongoing = self.ongoing(self.head.epoch + 1) if code is not None or self._left_unread else None
+        ongoing = self.ongoing(self.head.epoch + 1)
         return unclaim if ongoing is None else unclaim._replace(ongoing=ongoing)
 
     def ongoing(self, epoch: int, steps: tuple[SlowStep, ...] = ()) -> Ongoing | None:
         """What the head should say of the run at that epoch, if anything. It changes nothing."""
-        code, unread = self._code, self._left_unread
-        awaits: Iterable[str] = ()
-        if code is not None:
-            awaits, unread = code.awaited_signals(), code.generation.signals.unread()
+        if (code := self._code) is None:
+            return None
+        awaits, unread = code.awaited_signals(), code.generation.signals.unread()
         names, ids = tuple(islice(awaits, _SIGNALS_NAMED)), tuple(each.id for each in unread[-_SIGNALS_NAMED:])
         return Ongoing(epoch, steps, names, ids) if steps or names or ids else None
 
@@ -439,7 +438,6 @@ class Execution:
         if closing.ended is not None:
             closing.end(summary, closing.ended, now)
             if closing.ended.failure is not None:
-                self._left_unread = closing.signals if closing.ended.retryable else ()
                 report_failure(self._catalog, summary)
             return
         self._summary = closing.save(summary, self._catalog.newest[self.head.workflow], now)

@@ -1,6 +1,9 @@
 """Which of a run's entries a fork begins with, and which of them have been undone. All of it is pure."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from msgspec.structs import replace
 
@@ -66,6 +69,7 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
     over = {entry.call for entry in before if isinstance(entry, Done | Failed)}
     over |= {entry.call.cancelled for entry in before if isinstance(entry, Send) and entry.letter.kind == "cancel"}
     received = {entry.letter.id for entry in before if isinstance(entry, Received)}
+    last_state = next((each for each in reversed(before) if isinstance(each, Fact) and each.call == STATE), None)
     kept: list[Entry] = []
     for entry in before:
         match entry:
@@ -78,9 +82,11 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
                 kept.append(replace(entry, retries=0, tags=()))
             case Done() | Received() | Forked() | WriteDeadLetter():
                 kept.append(entry)
-            case Fact() if entry.call != STATE and (entry.call.kind != CallKind.TIMER or entry.call in over):
+            case Fact() if entry.call == STATE and entry is not last_state:
+                pass
+            case Fact() if entry.call.kind != CallKind.TIMER or entry.call in over:
                 kept.append(entry)
-            case StartChild() if entry.call in over or not entry.awaited:
+            case StartChild() if _is_work(entry) and (entry.call in over or not entry.awaited):
                 kept.append(entry)
             case Send() if not entry.letter.reminder or entry.letter.id in received:
                 kept.append(entry)
@@ -89,40 +95,47 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
     return [*kept, Forked(head.run_id, now, identity)]
 
 
-def undone_by(reused: Sequence[Entry], journal: Sequence[Entry]) -> CallKey | None:
-    """A step of this journal that may have undone a reused result, if there is one.
+def undone_by(reused: Sequence[Entry], journal: Sequence[Entry]) -> str | None:
+    """Name what in this journal may have undone a reused result, if anything has.
 
-    Nothing says which step a compensation is for. It may be registered before or after that step, so it counts
-    against all that is reused if it was registered by the time of the last of that.
+    Nothing says which step a compensation is for. It may be for any that follows its registration, for the one just
+    before, or for an earlier call of that one. Several that were registered together reach as many steps back.
     """
     history = without_voided(journal)
-    stamps = {(entry.call, entry.at) for entry in reused if isinstance(entry, Done | Failed)}
-    shared = [entry for entry in history if isinstance(entry, Done | Failed) and (entry.call, entry.at) in stamps]
-    if not any(isinstance(entry, Done) and _is_work(entry) for entry in shared):
+    stamps = {(entry.call, entry.at) for entry in reused if isinstance(entry, Done)}
+    places = {entry.call: index for index, entry in enumerate(history) if isinstance(entry, Done | Failed)}
+    results = [entry for entry in history if isinstance(entry, Done) and _is_work(entry)]
+    if not (shared := [entry.call for entry in results if (entry.call, entry.at) in stamps]):
         return None
-    places = {"", *(entry.call for entry in shared)}
+    names = {call.series for call in shared}
+    together: dict[str, dict[CallKey, None]] = defaultdict(dict)
     for entry in history:
-        if isinstance(entry, Done | Failed | AttemptFailed) and entry.notes and entry.notes.registered_after in places:
-            return entry.call
-    return _clean_up_by_hand(history)
+        if isinstance(entry, Done | Failed | AttemptFailed) and entry.notes and _is_compensation(entry):
+            together[entry.notes.registered_after or ""][entry.call] = None
+    for after, compensations in together.items():
+        count = bisect_right(results, places.get(CallKey(after), -1), key=lambda entry: places[entry.call])
+        just_before = results[max(0, count - len(compensations)) : count]
+        if count <= len(shared) or any(entry.call.series in names for entry in just_before):
+            return f"the compensation {next(iter(compensations))}"
+    return "the clean-up" if _has_cleaned_up_by_hand(history) else None
 
 
-def _clean_up_by_hand(history: Sequence[Entry]) -> CallKey | None:
-    """The first step of an `except` or `finally` block that led to the run's end. It may have undone anything."""
-    ended = next((entry for entry in history if isinstance(entry, Ended)), None)
-    cleaned_up = ended is not None and ended.no_retry == CLEANED_UP
-    culprit = ended.culprit if ended and cleaned_up else None
+def _has_cleaned_up_by_hand(history: Sequence[Entry]) -> bool:
+    """Whether `except` or `finally` blocks made calls on the way to the run's end. They may have undone anything."""
     calls = [
-        (index, entry)
-        for index, entry in enumerate(history)
-        if isinstance(entry, Done | Failed | AttemptFailed | StartChild) and _is_work(entry)
+        entry
+        for entry in history
+        if isinstance(entry, Interrupted)
+        or (isinstance(entry, Done | Failed | AttemptFailed | StartChild) and _is_work(entry))
     ]
-    for index, entry in enumerate(history):
-        if isinstance(entry, Interrupted) or (isinstance(entry, Failed) and entry.call == culprit):
-            later = (each for place, each in calls if place > index and not _is_compensation(each))
-            return next((each.call for each in later), None)
-    # The workflow itself raised, and no entry says where.
-    return calls[-1][1].call if cleaned_up and calls and not _is_compensation(calls[-1][1]) else None
+    own = [entry for entry in calls if not _is_compensation(entry)]
+    if any(isinstance(entry, Interrupted) for entry in own):
+        return not all(isinstance(entry, Interrupted) for entry in dropwhile(lambda e: type(e) is not Interrupted, own))
+    ended = next((entry for entry in history if isinstance(entry, Ended)), None)
+    if ended is None or ended.no_retry != CLEANED_UP:
+        return False
+    # Compensations alone explain it, unless other calls follow the failure.
+    return len(own) == len(calls) or any(type(e) is Failed and e.call == ended.culprit for e in own[:-1])
 
 
 def _is_work(entry: Done | Failed | AttemptFailed | Started | StartChild) -> bool:

@@ -60,7 +60,9 @@ class Generation(Driver):
         self.replaying = self.muted = False
         self.calls = 0
         self.wakes: list[tuple[int, int, Recorded]] = []
+        # The latest call to end or, if others were open beside it, the first of them all to end.
         self.last_ended = ""
+        self._others_were_open = False
         # What the code has given to ctx.set_state since that was last journaled.
         self.state: bytes | None = None
         # In a fork's replay: the runs whose recorded calls it has yet to get past, the present one first.
@@ -203,7 +205,9 @@ class Generation(Driver):
         for each in new:
             self.summary.add(each)
         del self.open[entry.call]
-        self.last_ended = entry.call
+        if not self._others_were_open:
+            self.last_ended = entry.call
+        self._others_were_open = bool(self.open)
         if self.children and isinstance(call, ChildCall | CancelledChildEnd):
             self.children.pop(call.run_id, None)
         call.end(value, error)

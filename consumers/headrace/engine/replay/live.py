@@ -14,7 +14,11 @@ from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, StepCa
 from headrace.model.journal import AttemptFailed, Consume, Done, Entry, Failed, Outcome, Received
 from headrace.model.letters import Letter
 from headrace.model.payloads import types_of
+from headrace.model.runs import without_traceback
 from headrace.sdk.app import WorkflowDefinition
+
+# Every replay reads all of a step's attempts, and some steps are retried for weeks.
+_TRACED_ATTEMPTS = 100
 
 
 class LiveInterpreter(Interpreter):
@@ -57,9 +61,8 @@ class LiveInterpreter(Interpreter):
             chance = zlib.crc32(f"{call.idempotency_key}{call.attempt}".encode()) / 2**32
             seconds = retry.seconds_after(call.attempt, chance)
         next_at = now + round(seconds * 1000)
-        self.generation.summary.add(
-            AttemptFailed(call.key, now, outcome.failure, started, call.attempt, next_at, call.notes())
-        )
+        why = outcome.failure if call.attempt <= _TRACED_ATTEMPTS else without_traceback(outcome.failure)
+        self.generation.summary.add(AttemptFailed(call.key, now, why, started, call.attempt, next_at, call.notes()))
         call.retry(call.attempt + 1, next_at)
 
     # Mail

@@ -3,7 +3,6 @@
 from types import TracebackType
 from typing import NoReturn
 
-from headrace.engine.replay.calls import Call
 from headrace.engine.replay.generation import Generation
 from headrace.engine.replay.recorded import CancelledChildEnd, Recorded
 from headrace.model.call_keys import CallKind
@@ -72,19 +71,26 @@ class Section:
         self._tickets.exited.append(self)
         self._tickets.leave_finished()
 
-    def join(self) -> None:
+    def join(self, after: Grant | None = None) -> None:
+        """Ask for the lock: at once, or when that other grant has come."""
+        tickets = self._tickets
+        ticket = self.ticket = tickets.generation.unique(f"{self.grant.key}/{tickets.round}")
+        tickets.sections[ticket] = self
+        if after is None:
+            self._ask(ticket)
+        else:
+            after.listen(lambda _: self._ask(ticket))
+
+    def _ask(self, ticket: str) -> None:
         tickets, lock = self._tickets, self._lock
         generation = tickets.generation
-        self.ticket = generation.unique(f"{self.grant.key}/{tickets.round}")
-        tickets.sections[self.ticket] = self
+        # A fork asks only for the locks that it is inside once it is past the calls that it reuses.
+        if generation.origins or ticket not in tickets.sections:
+            return
         first = self._whole_run and not tickets.round and not generation.summary.generation_number
         max_hold_ms = None if lock.max_hold is None else to_ms(lock.max_hold)
-        entry = JoinLock(
-            self.ticket, self.key, None if first else generation.now, lock.on_conflict, lock.limit, max_hold_ms
-        )
-        # A fork asks only for the locks that it is inside once it is past the calls that it reuses.
-        if not generation.origins:
-            generation.summary.add_once(self.ticket, entry)
+        entry = JoinLock(ticket, self.key, None if first else generation.now, lock.on_conflict, lock.limit, max_hold_ms)
+        generation.summary.add_once(ticket, entry)
 
 
 class Tickets:
@@ -95,12 +101,15 @@ class Tickets:
         self.exited: list[Section] = []
         # The operator's retry that new tickets belong to.
         self.round = generation.summary.saved.retries if generation.summary.saved else 0
-        # Grants that a retried run needs again before it may act.
-        self.gates: list[Call] = []
+        # Grants that a retried or forked run needs again before it may act.
+        self.gates: list[Grant] = []
 
     @property
     def blocked(self) -> bool:
         return bool(self.gates) and not all(gate.done for gate in self.gates)
+
+    def waiting_for(self) -> str | None:
+        return next((gate.describe() for gate in self.gates if not gate.done), None)
 
     @property
     def refusal(self) -> BaseException | None:
@@ -134,9 +143,13 @@ class Tickets:
         """
         self.round = retry
         sections, self.sections = self.sections, {}
+        # One after another, as the code took them. Holding an inner lock alone could deadlock with the outer's holder.
+        outer: Grant | None = None
         for section in sections.values():
-            self.generation.summary.leave(section.ticket)
+            if retry:
+                self.generation.summary.leave(section.ticket)
             if section.grant.done:
                 section.grant = Grant(self.generation, section.grant.key.follow_up(retry))
                 self.gates.append(section.grant)
-            section.join()
+            section.join(outer)
+            outer = section.grant if section.grant in self.gates else outer

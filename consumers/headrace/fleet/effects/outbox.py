@@ -26,7 +26,7 @@ from headrace.model.journal import (
     StartChild,
     WriteDeadLetter,
 )
-from headrace.model.letters import Delivery, Letter
+from headrace.model.letters import RUN_FINISHED, Delivery, Letter
 from headrace.model.runs import STORED_FORMAT, Failure, Head, Status, child_mark, failure, scoped
 from headrace.model.topics import ROUTER
 from headrace.plumbing.batching import Batched
@@ -92,6 +92,10 @@ class Outbox:
                     dead.of_letter(head.key, e.letter, e.failure) if e.letter else dead.of_run(head, e.failure)
                     for e in dead_letters
                 ]
+            )
+            # An entity's journal drops the refusal with its next message.
+            await self._store.shown_mail.note_refused(
+                (head.key, e.letter, e.failure) for e in dead_letters if e.letter and e.failure != RUN_FINISHED
             )
         if settled := [(head.key, each) for each in effects if isinstance(each, Consume | Answer)]:
             await self._settle_mail(settled)

@@ -55,7 +55,7 @@ class UnattendedMail:
         dead = [(key, letter) for key, letter in letters if letter.kind in kinds and not letter.reminder]
         await self._dead_letters.write([self._dead_letters.of_letter(key, letter, why) for key, letter in dead])
         if why is RUN_FINISHED:
-            await self._store.shown_mail.note_refused(dead, why)
+            await self._store.shown_mail.note_refused((key, letter, why) for key, letter in dead)
         ids = [(mail_id(key, letter.dedupe_id), letter.kind) for key, letter in letters]
         await self._store.inbox.settle(
             [identity for identity, kind in ids if kind != "update"],

@@ -572,7 +572,8 @@ class ActiveRun:
 
     def _signal_is_likely(self, now: int) -> bool:
         capacity, is_new = self.lane.capacity, self.head.epoch == 1 and now - self.since <= _SIGNAL_WAIT_MS
-        return is_new and self._committer.mail_delivery.busy and capacity.runs <= capacity.slots // 2
+        has_room = self.env.stays and capacity.runs <= capacity.slots // 2
+        return is_new and has_room and self._committer.mail_delivery.busy
 
     def _set_timer(self, at: int, now: int) -> None:
         if self._timer is None or at != self._timer_at:
