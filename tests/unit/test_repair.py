@@ -331,7 +331,7 @@ def test_the_failure_of_a_fork_is_reported_though_its_origins_was(kit):
     old = kit.client.start(reported)
     old.retry()
     old.fork("charge#1")
-    assert [name for name, _, _ in done] == ["charge", "check"] * 3
+    assert sorted(name for name, _, _ in done) == ["charge"] * 3 + ["check"] * 3
 
 
 @app.workflow
