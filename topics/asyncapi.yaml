@@ -400,6 +400,9 @@ components:
           x-order-timestamp:
             type: string
             description: 'Set by workers: milliseconds that order a triggered run, in place of an earlier time.'
+          x-encrypted:
+            type: string
+            description: 'Set by Headrace on a value that it has encrypted: the workspace whose key it is under.'
           traceparent:
             type: string
             description: The W3C trace context of the producer.
@@ -436,6 +439,8 @@ components:
             - TRIGGER_FAILED
             - HISTORY_LOST
             - LOOP_DETECTED
+            - KEY_MISSING
+            - WORKSPACE_CLOSED
           x-error-message:
             type: string
             description: The cause, in words.
@@ -480,6 +485,9 @@ components:
         x-order-timestamp:
           type: string
           description: 'Set by workers: milliseconds that order a triggered run, in place of an earlier time.'
+        x-encrypted:
+          type: string
+          description: 'Set by Headrace on a value that it has encrypted: the workspace whose key it is under.'
         traceparent:
           type: string
           description: The W3C trace context of the producer.

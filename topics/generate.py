@@ -48,6 +48,7 @@ HEADERS = {
     records.ORIGIN_TOPIC: "Where a forwarded or dead-lettered record was first read.",
     records.ORIGIN_TIMESTAMP: "The event's own time, in milliseconds since 1970. Absent means the record's timestamp.",
     records.ORDER_TIMESTAMP: "Set by workers: milliseconds that order a triggered run, in place of an earlier time.",
+    records.ENCRYPTED: "Set by Headrace on a value that it has encrypted: the workspace whose key it is under.",
     records.TRACEPARENT: "The W3C trace context of the producer.",
 }
 DEAD_LETTER_HEADERS = {

@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from headrace.client.async_client import AsyncClient
     from headrace.client.async_run import AsyncRun
     from headrace.client.client import Client
-    from headrace.client.description import RunDescription
+    from headrace.client.description import FullRunDescription, RunDescription
     from headrace.client.run import Run
+    from headrace.client.timeline import Span
     from headrace.fleet.process.embedded import Worker
     from headrace.model.errors import (
         BadInput,
@@ -47,6 +48,7 @@ __all__ = [
     "Every",
     "FailedRun",
     "Fatal",
+    "FullRunDescription",
     "HeadraceError",
     "Lock",
     "OnRow",
@@ -59,6 +61,7 @@ __all__ = [
     "Run",
     "RunDescription",
     "RunFailed",
+    "Span",
     "Status",
     "StepFailed",
     "StepInfo",
@@ -77,7 +80,8 @@ _HOMES = {
     "client.async_run": ("AsyncRun",),
     "client.client": ("Client",),
     "client.run": ("Run",),
-    "client.description": ("RunDescription",),
+    "client.description": ("FullRunDescription", "RunDescription"),
+    "client.timeline": ("Span",),
     "fleet.process.embedded": ("Worker",),
     "model.errors": (
         "BadInput",

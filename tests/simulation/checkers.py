@@ -19,6 +19,8 @@ class Checkers:
         self._world = world
         self._server = world.server
         self.may_stay_open = set()
+        # Workspaces whose messages may leave no trace.
+        self.erased = set()
         self._pages = set()
         self._generations = Counter()
         self._recorded = set()
@@ -52,6 +54,8 @@ class Checkers:
         if is_user_lane(record.lane):
             heads = self._server.find("runs", {"workflow": "on_record"})
             return any(json.loads(head["input"]) == message for head in heads)
+        if message["workspace"] in self.erased:
+            return True
         key = scoped(message["workspace"], message["run_id"])
         if message["type"] in ("start", "resume"):
             return self._server.count("runs", {"_id": key})
@@ -98,7 +102,8 @@ class Checkers:
         changes = self._world.heads.changes
         while changes:
             old, new = changes.pop(0)
-            expect("as declared", rows_describing(old, new), "no transition describes this change", old, new)
+            is_erased = new is None and self._server.count("controls", {"_id": f"erased/{old['_id'].split('/')[0]}"})
+            expect("as declared", rows_describing(old, new, is_erased), "no transition describes this change", old, new)
         undeclared = self._server.collections.keys() - COLLECTIONS.keys()
         expect("as declared", not undeclared, "these collections are not declared", undeclared)
 

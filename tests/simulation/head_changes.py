@@ -1,7 +1,7 @@
 """Recording every change of a stored head, and finding the rows of the table of transitions that describe it."""
 
 from headrace.store.transition_kinds import Birth, Given, Removal, Transition
-from headrace.store.transitions import NEXT_EPOCH, TABLE
+from headrace.store.transitions import ERASE, LEAVE_TOMBSTONE, NEXT_EPOCH, TABLE
 from headrace.testing.documents import key, matcher
 from headrace.testing.memory_collection import MemoryCollection
 
@@ -9,6 +9,7 @@ from headrace.testing.memory_collection import MemoryCollection
 _STATE = {
     name
     for row in TABLE.values()
+    if row is not LEAVE_TOMBSTONE
     for name in (*getattr(row, "sets", ()), *getattr(row, "increments", ()), *getattr(row, "unsets", ()))
 } - {"v", "epoch", "attempt", "mail", "lane", "tags"}
 
@@ -38,11 +39,15 @@ class RecordedHeads(MemoryCollection):
         super().put(document)
 
 
-def rows_describing(old, new):
+def rows_describing(old, new, is_erased=False):
+    """ERASE may take any head, so it counts only if the workspace `is_erased`."""
     if old is None:
         return [name for name, row in TABLE.items() if isinstance(row, Birth) and _is_born(row, new)]
     if new is None:
-        return [name for name, row in TABLE.items() if isinstance(row, Removal) and _may_take(row, old)]
+        removals = {
+            name: row for name, row in TABLE.items() if isinstance(row, Removal) and (is_erased or row is not ERASE)
+        }
+        return [name for name, row in removals.items() if _may_take(row, old)]
     return [name for name, row in TABLE.items() if isinstance(row, Transition) and _leads(row, old, new)]
 
 

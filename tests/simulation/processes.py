@@ -9,7 +9,6 @@ from headrace.fleet.process.quarantine_child import give_way, run_group
 from headrace.fleet.process.worker import Worker
 from headrace.fleet.runtime.lease import Lease
 from headrace.model.topics import ROUTER
-from headrace.store.store import Store
 from tests.simulation.faults import FaultyBroker, FaultyDatabase
 from tests.simulation.threads import SimulatedThreads
 from tests.simulation.violations import Violation
@@ -27,12 +26,11 @@ class Process:
         self.on_last_attempt = False
         self.drain_ends = float("inf")
         self.broker = FaultyBroker(self, world.cluster)
-        store = Store(FaultyDatabase(self, world.server))
         lease = Lease(self.name, world.settings.delivery.dead_after_seconds, world.loop.time)
         self.executor = Executor(
             world.settings,
             world.catalog,
-            store,
+            FaultyDatabase(self, world.server),
             self.broker,
             lease,
             partial(SimulatedThreads, self),
@@ -40,7 +38,7 @@ class Process:
             on_error=self._failed,
         )
         self.executor.tasks.failure.add_done_callback(lambda failure: self._failed(failure.result()))
-        self.executor.tasks.spawn(lease.keep(store, dict))
+        self.executor.tasks.spawn(lease.keep(self.executor.store, dict))
 
     @property
     def children(self):

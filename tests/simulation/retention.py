@@ -1,6 +1,6 @@
 """Old finished runs go, with all that is theirs, and nothing else does."""
 
-from headrace.fleet.chores.retention import expire
+from headrace.fleet.chores.retention import Retention
 from headrace.model.durations import DAY_MS
 from headrace.model.errors import Refused
 from headrace.model.messages import Signal
@@ -36,9 +36,8 @@ async def _expire_until(user, condition, *about):
         for replica in (each for each in world.replicas if each.worker.ready):
             if replica not in rounds or rounds[replica].done():
                 executor = replica.executor
-                rounds[replica] = executor.tasks.spawn(
-                    expire(executor.store, executor.share, world.settings.retention_days)
-                )
+                parts = (executor.store, executor.broker, executor.policy, executor.share)
+                rounds[replica] = executor.tasks.spawn(Retention(*parts, world.settings.retention_days, ()).expire())
         return condition()
 
     await user.until(look, "idle is free", "an old run was not removed", *about)

@@ -30,6 +30,7 @@ from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.triggers import topic_lanes
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.model.call_keys import CallKey
+from headrace.model.controls import Control
 from headrace.model.durations import DAY_MS
 from headrace.model.journal import Failed, Forked
 from headrace.model.meters import Meter
@@ -226,9 +227,11 @@ def with_journals_left_behind(monkeypatch):
 
 def with_a_short_retention(monkeypatch):
     remove = expiry.Expiry.remove_runs
-    monkeypatch.setattr(
-        expiry.Expiry, "remove_runs", lambda self, names, before: remove(self, names, before + 2 * DAY_MS)
-    )
+
+    def too_soon(self, runs, **options):
+        return remove(self, runs._replace(ended_before=runs.ended_before + 2 * DAY_MS), **options)
+
+    monkeypatch.setattr(expiry.Expiry, "remove_runs", too_soon)
 
 
 def with_exceptions_trusted(monkeypatch):
@@ -381,3 +384,12 @@ def with_tags_left_out_of_endings(monkeypatch):
         ended.tags = ()
 
     monkeypatch.setattr(JournalSummary, "end", untagged)
+
+
+def without_tombstones(monkeypatch):
+    remove = expiry.Expiry.remove_marked
+    monkeypatch.setattr(expiry.Expiry, "remove_marked", lambda self, keys, **_: remove(self, keys, tombstones=False))
+
+
+def with_erasures_forgotten_on_reopening(monkeypatch):
+    monkeypatch.setattr(Control, "erased_until", 0)

@@ -3,6 +3,7 @@
 from headrace.model.messages import Cancel, Signal, Update
 from headrace.model.topics import BATCH, BUTTON, MAIN
 from tests.simulation.awkward.situation import awkward_code
+from tests.simulation.erasing import deletions, erasures
 from tests.simulation.failure_reports import failure_reports
 from tests.simulation.handovers import (
     busy_entity,
@@ -185,5 +186,7 @@ SITUATIONS = (
     leased_tokens,
     failure_reports,
     forks,
+    deletions,
+    erasures,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}

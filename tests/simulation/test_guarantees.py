@@ -123,6 +123,8 @@ CRASHES = {"crash": 0.1, "deaths": 3}
         ("with_failures_unreported", "failure_reports", {}, "nothing lost: a failure was not reported"),
         ("with_copied_effects_carried_out", "forks", {}, "recorded once: an effect"),
         ("with_tags_left_out_of_endings", "forks", CRASHES, "nothing lost: a tag is missing"),
+        ("without_tombstones", "deletions", {}, "erased|recorded once"),
+        ("with_erasures_forgotten_on_reopening", "erasures", {}, "erased: it came back|recorded once"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),
         ("with_leases_never_recalled", "leased_tokens", {}, "fair: refused while tokens lay unused"),
     ],

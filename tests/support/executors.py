@@ -16,7 +16,7 @@ def executor_on(store, broker=None, *, name="w", app=None, settings=None, thread
     settings = settings or Settings()
     lease = Lease(name, settings.delivery.dead_after_seconds, asyncio.get_running_loop().time)
     broker = broker or MemoryBroker(MemoryCluster(1))
-    return Executor(settings, Catalog(app or App()), store, broker, lease, threads, **options)
+    return Executor(settings, Catalog(app or App()), store.database, broker, lease, threads, **options)
 
 
 def quarantine_of(executor, make_process):

@@ -33,7 +33,7 @@ def environment(settings=None, **overrides):
         section = isinstance(value, dict) and name != "partitions"
         leaves = {f"{name}__{key}": leaf for key, leaf in value.items()} if section else {name: value}
         for key, leaf in leaves.items():
-            variables[f"HEADRACE_{key.upper()}"] = json.dumps(leaf) if isinstance(leaf, dict) else str(leaf)
+            variables[f"HEADRACE_{key.upper()}"] = json.dumps(leaf) if isinstance(leaf, dict | tuple) else str(leaf)
     return variables
 
 

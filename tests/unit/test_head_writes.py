@@ -5,8 +5,10 @@ import asyncio
 from headrace.model.records import Position
 from headrace.model.runs import CANCELLED, Head, Ongoing, Parked, SlowStep, Status, Unclaim
 from headrace.store import transitions
+from headrace.store.expiry import Expired
 from headrace.store.schema import RUNS
 from headrace.store.store import Store
+from headrace.store.workspace_data import delete_batch
 from headrace.testing.memory_database import MemoryDatabase, MemoryServer
 from tests.simulation.head_changes import RecordedHeads, rows_describing
 
@@ -92,9 +94,15 @@ async def a_long_life(store):
     yield "START"
     await heads.insert([born(transitions.REFUSE, "e", status=Status.FAILED, error=CANCELLED, ended=1)])
     yield "REFUSE"
-    await store.expiry.remove_runs(["flow"], 2)
+    await store.expiry.remove_runs(Expired(["flow"], 2))
     yield "MARK_EXPIRING"
     yield "EXPIRE"
+    await store.expiry.mark_deleting([await heads.get("w/c")])
+    yield "MARK_DELETING"
+    await store.expiry.remove_marked(["w/c"], tombstones=True)
+    yield "LEAVE_TOMBSTONE"
+    await delete_batch(store.database, "runs", ["w/d"])
+    yield "ERASE"
 
 
 def test_every_row_describes_the_write_that_is_built_from_it():
@@ -108,7 +116,7 @@ def test_every_row_describes_the_write_that_is_built_from_it():
             # Most writes that need an owner follow a claim of their own.
             if row != "CLAIM" and rows_describing(*recorded.changes[0]) == ["CLAIM"]:
                 del recorded.changes[0]
-            assert row in rows_describing(*recorded.changes.pop(0))
+            assert row in rows_describing(*recorded.changes.pop(0), is_erased=row == "ERASE")
             seen.append(row)
         assert not recorded.changes
         return seen

@@ -19,8 +19,10 @@ from headrace.client.async_run import AsyncRun
 from headrace.client.finding import RunFilters
 from headrace.client.limits import WorkspaceLimits
 from headrace.client.results import BulkResult, Refusal
+from headrace.client.retention import RetentionPolicy, RetentionRule
 from headrace.client.schedules import ScheduleInfo
 from headrace.client.workflows import Switches, WorkflowSummary
+from headrace.client.workspaces import Erasure
 from headrace.model.errors import Code
 from headrace.model.settings import Settings
 from headrace.web.app import _SUBJECTS
@@ -58,10 +60,20 @@ def python_api():
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     client = headrace.AsyncClient(Settings())
-    for part in ("locks", "rows", "runs", "limits", "workflows", "schedules"):
+    for part in ("locks", "rows", "runs", "limits", "workflows", "schedules", "workspaces", "retention"):
         yield from list(members(f"client.{part}", type(getattr(client, part))))[1:]
     yield from (f"client.runs filter {name}" for name in RunFilters.__annotations__)
-    for kind in (BulkResult, Refusal, WorkspaceLimits, Switches, WorkflowSummary, ScheduleInfo):
+    for kind in (
+        BulkResult,
+        Refusal,
+        WorkspaceLimits,
+        Switches,
+        WorkflowSummary,
+        ScheduleInfo,
+        Erasure,
+        RetentionPolicy,
+        RetentionRule,
+    ):
         yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
 
 

@@ -200,7 +200,7 @@ class Replicas:
             app=app_with(schedule),
             on_error=lambda error: parts.tasks.fail(error),
         )
-        schedules = ScheduleTicker(store, broker, parts.catalog, parts.metrics, parts.stamps)
+        schedules = ScheduleTicker(store, broker, parts.catalog, parts.metrics, parts.stamps, parts.policy.is_erased)
         await schedules.start()
         parts.supervision.keep("chore", "schedules", schedules.tick, 0.5)
         return parts.tasks

@@ -13,6 +13,10 @@ from tests.support.processes import ROOT
 SOURCE = ROOT / "consumers" / "headrace"
 # Each sends to MongoDB what rows have built, and nothing else.
 SENDERS = {
+    "store/workspace_data.py": [
+        "database.delete(RUNS, erased)",
+        "database.delete(RUNS, [transitions.ERASE.where(keys=list(ids))])",
+    ],
     "store/transition_kinds.py": ["database.update(RUNS, updates)"],
     "store/heads.py": ["self._database.insert(RUNS, to_document(heads))"],
     "store/expiry.py": ["database.delete(RUNS, [marked])"],

@@ -56,7 +56,7 @@ def test_an_example_is_valid_and_schema_and_worker_agree_on_every_change_to_it(p
 def test_every_header_is_described_and_every_reference_resolves():
     document = YAML(typ="safe").load(CONTRACT / "asyncapi.yaml")
     described = document["components"]["messages"]["deadLetter"]["headers"]["properties"]
-    assert set(described) == {value for name, value in vars(records).items() if name.isupper()}
+    assert set(described) == records.OWN_HEADERS
     references = []
     json.loads(json.dumps(document), object_hook=lambda node: references.append(node.get("$ref")))
     assert any(references)

@@ -79,6 +79,9 @@ class KafkaBroker:
         """Read the real copies and options of those of Headrace's topics that exist."""
         return await self._admin.run(provision.state, self._admin)
 
+    async def longest_retention_ms(self, lanes: Sequence[str]) -> int:
+        return durability.longest_retention_ms(await self._admin.run(provision.state, self._admin, lanes))
+
     def weaknesses(self, state: ClusterState) -> list[Weakness]:
         return durability.weaknesses(state, self._settings.kafka.replication_factor, self._settings.retention_days)
 

@@ -38,6 +38,41 @@ class Source(Protocol):
         """Commit what is done and leave the group. It returns within seconds, even in an outage."""
 
 
+class ForwardingSource:
+    """A source that passes everything on to another."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def partitions(self) -> frozenset[int]:
+        return self._source.partitions
+
+    @property
+    def partition_count(self) -> int:
+        return self._source.partition_count
+
+    @property
+    def joined(self) -> bool:
+        return self._source.joined
+
+    @property
+    def alive(self) -> bool:
+        return self._source.alive
+
+    async def read(self, limit: int) -> list[Record]:
+        return await self._source.read(limit)
+
+    def owns(self, record: Record) -> bool:
+        return self._source.owns(record)
+
+    def done(self, records: Sequence[Record]) -> None:
+        self._source.done(records)
+
+    async def close(self) -> None:
+        await self._source.close()
+
+
 class Broker(Protocol):
     async def ensure_topics(self) -> None:
         """Create missing topics, waiting out an outage. Raises ConfigError if Kafka denies it."""
@@ -66,6 +101,9 @@ class Broker(Protocol):
 
         Raises Unavailable in an outage. A topic that does not exist has no partitions.
         """
+
+    async def longest_retention_ms(self, lanes: Sequence[str]) -> int:
+        """How old a record in any of these topics can be. Raises Unavailable in an outage."""
 
     async def topic_id(self, lane: str) -> str | None:
         """What tells the topic from any other that has had its name. None if it does not exist."""

@@ -61,8 +61,8 @@ def apply(admin: Admin, settings: Settings, plans: Sequence[TopicPlan]) -> None:
         raise ConfigError(f"Kafka refused to change topics ({causes}). Ask its owner to: {requests}")
 
 
-def state(admin: Admin) -> ClusterState:
-    described = admin.describe([topic.name for topic in topics.TOPICS])
+def state(admin: Admin, lanes: Sequence[str] = ()) -> ClusterState:
+    described = admin.describe(lanes or [topic.name for topic in topics.TOPICS])
     resources = {lane: ConfigResource("topic", admin.topic(lane)) for lane in described}
     asked = admin.client.describe_configs([*resources.values()], request_timeout=TIMEOUT_SECONDS) if resources else {}
     brokers, states = {node.id for node in admin.cluster().nodes}, []

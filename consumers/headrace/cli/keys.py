@@ -17,13 +17,14 @@ from headrace.store.mongo import MongoDatabase
 app = typer.Typer(no_args_is_help=True)
 
 _T = TypeVar("_T")
-_COLUMNS = ("id", "name", "scope", "workspace", "created", "revoked")
+_COLUMNS = ("id", "name", "scope", "workspace", "created", "revoked", "manage")
 
 
 @app.command()
 def create(
     workspace: Annotated[str | None, typer.Option(help="Confine the key to this workspace.")] = None,
     operator: Annotated[bool, typer.Option("--operator", help="Allow every workspace and the fleet.")] = False,
+    manage: Annotated[bool, typer.Option("--manage", help="Let a workspace's key delete its data too.")] = False,
     name: Annotated[str, typer.Option(help="Who or what uses it.")] = "",
     json: JsonOption = False,
     config: ConfigOption = None,
@@ -35,7 +36,7 @@ def create(
         check_name(workspace, "--workspace")
     if name:
         check_name(name, "--name")
-    key, secret = _with_keys(config, lambda keys: keys.create(workspace, name))
+    key, secret = _with_keys(config, lambda keys: keys.create(workspace, name, manage=manage))
     if json:
         common.print_json({**_row(key), "key": secret})
     else:
@@ -64,7 +65,7 @@ def revoke(
 def _row(key: Key) -> dict[str, object]:
     scope = "operator" if key.workspace is None else "workspace"
     values = (key.id, key.name, scope, key.workspace, as_datetime(key.created), as_datetime(key.revoked))
-    return dict(zip(_COLUMNS, values, strict=True))
+    return dict(zip(_COLUMNS, (*values, key.may_manage), strict=True))
 
 
 def _with_keys(config: Path | None, use: Callable[[Keys], Awaitable[_T]]) -> _T:

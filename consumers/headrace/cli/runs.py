@@ -1,5 +1,6 @@
 """`headrace runs`."""
 
+import sys
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated
@@ -17,6 +18,7 @@ from headrace.cli.operating import (
     WorkspaceOption,
     YesOption,
     change_many,
+    counted,
     fields,
     first_items,
     group,
@@ -34,6 +36,7 @@ from headrace.client.retry import why_not_retryable
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.runs import Head, Status, scoped
+from headrace.model.text import visible
 from headrace.operations.bulk_start import parse_json
 
 app = group()
@@ -191,6 +194,22 @@ def retry(
         elif reason := on.call(why_not_retryable(on.connection.store, _head(on, run, handle.workspace))):
             raise Refused(f"Run {run} cannot be retried: {reason}")
     _print_one("retry", dry_run, json)
+
+
+@app.command()
+def delete(
+    run: RunArgument,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    yes: YesOption = False,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Remove a finished run and the children that it awaited, for good. Its forks live on."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(visible(f"Delete run {run} of {workspace} and its awaited children?"), abort=True, err=True)
+    with session(config) as on:
+        deleted = on.call(on.run(run, workspace).delete())
+    print_json({"deleted": deleted}) if json else print(f"{counted(deleted, 'run')} deleted")
 
 
 @app.command("restart")

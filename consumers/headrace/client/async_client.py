@@ -14,7 +14,9 @@ from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
 from headrace.client.locks import AsyncLocks
 from headrace.client.portable import PortableConnection
+from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.workspaces import AsyncWorkspaces
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code
@@ -63,6 +65,8 @@ class AsyncClient:
             settings if isinstance(settings, Connection) else cast(Connection, PortableConnection(settings))
         )
         self.rows = AsyncRows(self._connection)
+        self.workspaces = AsyncWorkspaces(self._connection)
+        self.retention = AsyncRetention(self._connection)
         self.locks = AsyncLocks(self._connection)
         self.runs = AsyncRuns(self._connection)
         self.limits = AsyncLimits(self._connection)

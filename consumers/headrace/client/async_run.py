@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from headrace.client import repair
 from headrace.client.connection import Connection, new_id
+from headrace.client.deletion import delete_run
 from headrace.client.description import FullRunDescription, describe_fully
 from headrace.client.endings import RunEnding
 from headrace.client.retry import retry
@@ -16,6 +17,7 @@ from headrace.client.run_detail import plain_or_text, read_detail
 from headrace.client.timeline import Span
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
+from headrace.model.encrypted import KeyMissing, is_encrypted, shown_json
 from headrace.model.errors import BadInput, Code, Refused, Rejected, RunFailed, Unavailable
 from headrace.model.messages import Cancel, Message, Query, Signal, Update
 from headrace.model.runs import Head, Status, scoped
@@ -23,6 +25,7 @@ from headrace.model.topics import CONTROL
 from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
 from headrace.sdk.codec import Codec, encode, plain_if_possible
 from headrace.sdk.entities import EntityShape, handler_of
+from headrace.store.erasures import closed_error
 from headrace.store.inbox import mail_id
 from headrace.store.saved_state import read_state
 
@@ -92,14 +95,20 @@ class AsyncRun(Generic[Result]):
             return value
         if ending.error is not None:
             raise RunFailed(ending.error.code, ending.error.message)
-        raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention")
+        if await connection.store.erasures.closed_among([self.workspace]):
+            raise RunFailed(Code.WORKSPACE_CLOSED, str(closed_error(self.workspace)))
+        raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention, or has been deleted")
 
     async def _last_look(self, late: TimeoutError) -> RunEnding:
-        with suppress(TimeoutError, Unavailable):
+        try:
             ending = await asyncio.wait_for(self._connection.endings.of(self._key), _LAST_LOOK_SECONDS)
-            self._check_workflow(ending)
-            if ending.result is not None or ending.error is not None:
-                return ending
+        except KeyMissing:
+            raise
+        except (TimeoutError, Unavailable):
+            raise late from None
+        self._check_workflow(ending)
+        if ending.result is not None or ending.error is not None:
+            return ending
         raise late
 
     def _check_workflow(self, ending: RunEnding) -> None:
@@ -114,8 +123,8 @@ class AsyncRun(Generic[Result]):
         store = self._connection.store
         if (head := await store.heads.get(self._key)) is None:
             return FullRunDescription(self.workspace, self.run_id, Status.UNKNOWN)
-        input = plain_or_text(head.input)
-        if (codec := self._input_codec(head)) is not None:
+        input = plain_or_text(shown_json(head.input))
+        if (codec := self._input_codec(head)) is not None and not is_encrypted(head.input):
             with suppress(BadInput):
                 input = codec.decode(head.input, head.types)
         return await describe_fully(store, head, input)
@@ -183,6 +192,13 @@ class AsyncRun(Generic[Result]):
     def _input_codec(self, head: Head) -> Codec | None:
         definition = self._expected and self._expected.definition
         return definition.codecs[0] if definition and definition.name == head.workflow else None
+
+    async def delete(self) -> int:
+        """Remove a finished run and the children that it awaited, and return how many. Its id stays taken for a time.
+
+        Raises Refused for a run that is open. Repeating it gives 0.
+        """
+        return await delete_run(self._connection, self.workspace, self.run_id)
 
     @property
     def _key(self) -> str:

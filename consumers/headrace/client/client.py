@@ -9,8 +9,10 @@ from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, bloc
 from headrace.client.controls import Limits, Schedules, Workflows
 from headrace.client.finding import Runs
 from headrace.client.locks import AsyncLocks
+from headrace.client.retention import Retention
 from headrace.client.rows import Rows
 from headrace.client.run import Run
+from headrace.client.workspaces import Workspaces
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
 from headrace.sdk.context import Context
@@ -61,6 +63,14 @@ class Client(Blocking):
     @property
     def locks(self) -> Locks:
         return Locks(self._runner, self._wrapped.locks)
+
+    @property
+    def workspaces(self) -> Workspaces:
+        return Workspaces(self._runner, self._wrapped.workspaces)
+
+    @property
+    def retention(self) -> Retention:
+        return Retention(self._runner, self._wrapped.retention)
 
     @property
     def rows(self) -> Rows:

@@ -11,6 +11,7 @@ from headrace.broker.ports import Broker
 from headrace.client.endings import RunEndings
 from headrace.client.fleet_features import FleetFeatures
 from headrace.client.waiters import Waiters
+from headrace.encryption import with_encryption
 from headrace.model.errors import BadInput, Code, ConfigError, SendDenied, Unavailable
 from headrace.model.features import Feature
 from headrace.model.messages import Message, RowMessage, encode_message
@@ -40,6 +41,7 @@ class Connection:
 
     def __init__(self, settings: Settings, database: Database, broker: Broker) -> None:
         self.settings = settings
+        database, broker = with_encryption(settings, database, broker, client=True)
         self.store = Store(database)
         self.broker = broker
         self.waiters = Waiters(self.store)
@@ -69,10 +71,15 @@ class Connection:
         """The broker, for what only a real Kafka can tell: LAG, and the records of a topic."""
         return cast("KafkaBroker", self.broker)
 
-    async def prepare(self) -> None:
-        """Sync the clock and, the first time, make the indexes. Call it before a write that may be the first."""
+    async def prepare(self, workspace: str | None = None) -> None:
+        """Sync the clock and, the first time, make the indexes. Call it before a write that may be the first.
+
+        It raises Refused if the write is for a `workspace` that is closed.
+        """
         await (self.store.database.sync_clock() if self._prepared else self.store.prepare())
         self._prepared = True
+        if workspace is not None:
+            await self.store.erasures.refuse_closed([workspace])
 
     async def require(self, feature: Feature) -> None:
         """Raise Refused while a live worker lacks the feature. Call it before writing that form; it is cached."""
@@ -84,6 +91,8 @@ class Connection:
 
     async def offer(self, records: Sequence[Outgoing]) -> list[Position | SendFailure]:
         """Send records, and return each one's outcome. If their topics turn out not to exist, they are created."""
+        if self.settings.encryption.keys:
+            await self.require(Feature.ENCRYPTION)
         lanes = {record.lane for record in records}
         if lanes <= self._lanes_seen:
             return await self.broker.send(records, timeout_seconds=self.send_seconds)

@@ -11,6 +11,7 @@ import msgspec
 from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
+from headrace.model.encrypted import KeyMissing
 from headrace.model.runs import Failure, Head, Ongoing, Status, without_traceback
 from headrace.model.tags import from_stored
 from headrace.store.store import Store
@@ -109,7 +110,7 @@ def ongoing_of(head: Head) -> Ongoing | None:
 async def _traced_error(store: Store, head: Head) -> Failure | None:
     """The journal has the error with its traceback, unless it is damaged, or the run has been retried since."""
     if head.status is Status.FAILED and head.epoch:
-        with suppress(msgspec.DecodeError, KeyError, TypeError):
+        with suppress(msgspec.DecodeError, KeyMissing, KeyError, TypeError):
             ending = await store.journal.ending(head.key)
             if ending and ending.failure and without_traceback(ending.failure) == head.error:
                 return ending.failure

@@ -1,10 +1,12 @@
 """Reading how runs ended. Callers that ask at the same moment share two queries."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
+from headrace.model.encrypted import KeyMissing
 from headrace.model.journal import Ended
 from headrace.model.payloads import with_types
 from headrace.model.runs import Failure, Status
@@ -36,7 +38,7 @@ class RunEndings:
         if head is None:
             return RunEnding(expired=True)
         check_format(head)
-        ending = RunEnding(expired="expiring" in head, workflow=head.get("workflow"))
+        ending = RunEnding(expired="expiring" in head, workflow=head.get("workflow") or None)
         if "error" in head:
             return ending._replace(error=msgspec.convert(head["error"], Failure))
         if ended is not None and ended.status is Status.COMPLETED and "ended" in head:
@@ -47,8 +49,10 @@ class RunEndings:
         store = self._store
         if len(keys) == 1:
             # One run's last page can be found without its head, so reading both at once saves a round trip.
-            heads, ended = await asyncio.gather(store.heads.peek(keys, _FIELDS), store.journal.ending(keys[0]))
-            return [(heads.get(keys[0]), ended)]
+            with suppress(KeyMissing):
+                heads, ended = await asyncio.gather(store.heads.peek(keys, _FIELDS), store.journal.ending(keys[0]))
+                return [(heads.get(keys[0]), ended)]
         heads = await store.heads.peek(keys, _FIELDS)
-        endings = await store.journal.endings({key: head["last"] for key, head in heads.items() if "last" in head})
+        lasts = {key: head["last"] for key, head in heads.items() if "last" in head and "error" not in head}
+        endings = await store.journal.endings(lasts)
         return [(heads.get(key), endings.get(key)) for key in keys]

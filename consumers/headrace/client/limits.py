@@ -72,7 +72,7 @@ class LimitOperations:
 
     async def _change(self, workspace: str, fields: dict[str, str | None]) -> WorkspaceLimits:
         check_name(workspace, "`workspace`")
-        await self._connection.prepare()
+        await self._connection.prepare(workspace)
         await self._store.controls.set({limits_id(workspace): fields})
         return await self.show(workspace)
 

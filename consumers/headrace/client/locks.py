@@ -95,7 +95,7 @@ class AsyncLocks:
         check_name(value, "`value`")
         if ttl is not None and not to_ms(ttl):
             raise BadInput(Code.INVALID_INPUT, "`ttl` must be above zero")
-        await self._connection.prepare()
+        await self._connection.prepare(workspace)
         while True:
             old, now = await self._store.locks.get(lock), self._store.now()
             before = old.holders if old else ()

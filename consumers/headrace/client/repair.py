@@ -9,6 +9,7 @@ from msgspec import Raw
 from headrace.client.connection import Connection
 from headrace.engine.replay.forking import fork_journal, fork_points, is_entity, undone_by
 from headrace.model.call_keys import CallKey
+from headrace.model.encrypted import decrypted
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.features import Feature
 from headrace.model.journal import Entry
@@ -95,6 +96,7 @@ def _restart_of(head: Head, input: bytes | None, run_id: str | None) -> Start:
 
 def _start(head: Head, input: bytes, run_id: str | None, verb: str, request: bytes) -> Start:
     """With no `run_id`, the same request of the same run always gives the same id, and so is safe to repeat."""
+    decrypted(input, f"The input of run {head.run_id}")
     if run_id is None:
         digest = hashlib.blake2b(f"{identity_of(head)}/".encode() + request, digest_size=5).hexdigest()
         run_id = f"{head.run_id.encode()[:200].decode(errors='ignore')}-{verb}-{digest}"
@@ -117,6 +119,8 @@ def _key_of(start: Start) -> str:
 
 async def _existing(store: Store, start: Start) -> Rerun | None:
     if (head := await store.heads.get(_key_of(start))) is None:
+        if await store.heads.tombstones([_key_of(start)]):
+            raise Refused(f"The id {start.run_id} is that of a deleted run; give the new run an id of its own")
         return None
     if (head.origin, head.origin_step) != (start.origin, start.origin_step):
         raise Refused(f"The id {head.run_id} is taken by another run; give the new run an id of its own, or none")

@@ -51,3 +51,4 @@ class Run(Blocking, Generic[Result]):
     state = blocking(AsyncRun.state)
     cancel = blocking(AsyncRun.cancel)
     retry = blocking(AsyncRun.retry)
+    delete = blocking(AsyncRun.delete)

@@ -12,6 +12,7 @@ from headrace.client.retry import why_not
 from headrace.client.shown import shown
 from headrace.client.timeline import Span, timeline
 from headrace.model import payloads
+from headrace.model.encrypted import shown_json
 from headrace.model.errors import BadInput
 from headrace.model.journal import Ended, Page
 from headrace.model.runs import Status, scoped
@@ -66,14 +67,14 @@ async def read_detail(connection: Connection, workspace: str, run_id: str) -> Ru
     children = await listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
     run = FullRunDescription(workspace, run_id, Status.UNKNOWN)
     if head is not None:
-        run = await describe_fully(store, head, plain_or_text(head.input))
+        run = await describe_fully(store, head, plain_or_text(shown_json(head.input)))
     return RunDetail(
         run=run,
         input=run.input,
         result=plain_or_text(ending.result) if ending and run.status is Status.COMPLETED else None,
         timeline=spans,
         truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
-        children=[describe(child) for child in sorted(children, key=lambda child: child.order)],
+        children=[describe(child) for child in sorted(children, key=lambda child: child.order) if not child.deleted],
         unread=[UnreadMail(each.kind, each.name, each.id, *shown(each.payload)) for each in letters[:_MAIL_SHOWN]],
         more_unread=len(letters) > _MAIL_SHOWN,
         no_retry=why_not(head, ending) if head and head.status is Status.FAILED else None,

@@ -96,6 +96,7 @@ class ScheduleOperations:
     async def set(self, workspace: str, name: str, plan: Plan) -> ScheduleState:
         check_name(plan.workflow, "the workflow's name")
         key, now = _key(workspace, name), await self.now()
+        await self._connection.prepare(workspace)
         blank = ScheduleState(key=key, workspace=workspace, name=name, plan=plan, revision=new_id())
         if await self._store.add(new := schedules.planned(blank, plan, now)):
             return new

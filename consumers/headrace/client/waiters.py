@@ -7,11 +7,14 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from headrace.engine.rules.admission import REMEDIES
-from headrace.model.errors import Unavailable
+from headrace.model.encrypted import KeyMissing
+from headrace.model.errors import Code, Unavailable
 from headrace.model.letters import Reply
+from headrace.model.runs import Failure, escape, unescape
 from headrace.plumbing.batching import BatchedEach, UnsupervisedTasks
 from headrace.plumbing.log_limiter import LogLimiter
-from headrace.store.schema import MAIL, RUNS
+from headrace.store.erasures import closed_error
+from headrace.store.schema import MAIL, RUNS, grouped
 from headrace.store.store import Store
 
 log = logging.getLogger("headrace.client")
@@ -24,6 +27,7 @@ _POLL_SECONDS = 0.05
 _FASTEST_POLL_SECONDS = 0.002
 _POLL_SECONDS_PER_WAITER = 0.0005
 _STREAM_IDLE_SECONDS = 10
+_CLOSED_SECONDS = 2
 _CHUNK = 2000
 
 Mark = tuple[str, str]
@@ -84,6 +88,7 @@ class Waiters:
         """Read new waiters' documents at once, and everyone's periodically: often without a stream, rarely with one."""
         loop = asyncio.get_running_loop()
         all_at = loop.time()
+        closed_at = all_at + _CLOSED_SECONDS / 4
         hold_warnings = LogLimiter(math.inf)
         while self._waiting:
             pause = 1.0 if self._streaming else self._poll_seconds(loop.time())
@@ -93,6 +98,11 @@ class Waiters:
             self._wake.clear()
             try:
                 await self._read(marks, hold_warnings)
+                if loop.time() >= closed_at:
+                    closed_at = loop.time() + _CLOSED_SECONDS
+                    await self._end_in_closed_workspaces()
+            except KeyMissing as error:
+                self._fail_all(error)
             except Unavailable:
                 await asyncio.sleep(0.5)
             except Exception as error:
@@ -120,6 +130,14 @@ class Waiters:
         if ids := [identity for collection, identity in marks if collection == MAIL]:
             for identity, reply in (await self._store.inbox.answers(ids)).items():
                 self._resolve((MAIL, identity), reply)
+
+    async def _end_in_closed_workspaces(self) -> None:
+        """Their runs are gone, and their messages are dropped, so nothing else would ever end these waits."""
+        waiting = grouped((key.partition("/")[0], (collection, key)) for collection, key in self._waiting)
+        for workspace in await self._store.erasures.closed_among(list(map(unescape, waiting))):
+            reply = Reply(failure=Failure(Code.WORKSPACE_CLOSED.value, str(closed_error(workspace))))
+            for mark in waiting[escape(workspace)]:
+                self._resolve(mark, reply)
 
     async def _follow(self) -> None:
         with suppress(Unavailable):

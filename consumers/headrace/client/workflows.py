@@ -146,7 +146,7 @@ class WorkflowOperations:
     ) -> Switches:
         """Change a workflow's switches. With no workspace, those of single workspaces that match `also` change too."""
         _check(workflow, workspace)
-        await self._connection.prepare()
+        await self._connection.prepare(workspace)
         await self._store.controls.set({workflow_id(workflow, workspace): fields})
         ended = []
         if also is not None and workspace is None:

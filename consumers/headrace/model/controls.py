@@ -5,10 +5,14 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from headrace.model.durations import UNLIMITED
-from headrace.model.runs import escape, scoped
+from headrace.model.runs import escape, scoped, unescape
 
 DEFAULTS = "defaults"
 FOREVER = 2**62
+ERASURES = "erased"
+RETENTION = "retention"
+# A workspace stays closed this long after it is empty. That outlasts cached data keys, and small errors of clocks.
+REOPEN_AFTER_MS = 5000
 
 
 class Declaration(Struct, frozen=True, omit_defaults=True):
@@ -50,6 +54,23 @@ class Control(Struct, omit_defaults=True):
     # A declared rate or soft limit has applied, to tenants or to the workspace `default` too, so runs may be held.
     has_held: bool = False
     has_held_default: bool = False
+    # For an erased workspace, whose tombstone this is. `erased_at` is 0 until nothing of it is left.
+    closed_at: int = 0
+    erased_at: int = 0
+    reopened_at: int = 0
+    # Until then some process is erasing it, and no worker need take over.
+    erasing_until: int = 0
+    # For a rule of retention. None once the rule has been removed.
+    keep_seconds: float | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.closed_at) and not self.reopened_at
+
+    @property
+    def erased_until(self) -> int:
+        """Whatever of its workspace is dated up to this time belongs to what was erased."""
+        return FOREVER if self.is_closed else self.reopened_at - REOPEN_AFTER_MS
 
     @property
     def declaration(self) -> Declaration:
@@ -73,3 +94,22 @@ def limits_id(workspace: str) -> str:
 
 def workflow_id(workflow: str, workspace: str | None = None) -> str:
     return f"workflow/{escape(workflow) if workspace is None else scoped(workflow, workspace)}"
+
+
+def erasure_id(workspace: str) -> str:
+    return f"{ERASURES}/{escape(workspace)}"
+
+
+def retention_id(workspace: str | None, workflow: str | None) -> str:
+    return f"{RETENTION}/{scoped(workspace or '', workflow or '')}"
+
+
+def names_in(control_id: str) -> list[str]:
+    """The kind of a control, and then the names that it is for."""
+    return list(map(unescape, control_id.split("/")))
+
+
+def is_of_workspace(control_id: str, workspace: str) -> bool:
+    """Whether the control is one that is erased with the workspace."""
+    kind, *names = names_in(control_id)
+    return names[1:] == [workspace] if kind == "workflow" else kind != ERASURES and names[:1] == [workspace]

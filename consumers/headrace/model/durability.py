@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from headrace.model.controls import FOREVER
 from headrace.model.durations import DAY_MS
 from headrace.model.topics import DEAD_LETTER, RETENTION_DAYS, TOPICS
 
@@ -68,6 +69,18 @@ def unwritable(cluster: ClusterState) -> str | None:
             found = next(_in_sync(topic))
             return f"{topic.topic}: {found.message} {found.remedy}"
     return None
+
+
+def longest_retention_ms(cluster: ClusterState) -> int:
+    """Kafka deletes a segment only when its newest record is too old. An option that cannot be read counts as usual."""
+    usual = RETENTION_DAYS * DAY_MS
+    longest = 0
+    for topic in cluster.topics:
+        kept_ms, segment_ms = topic.number("retention.ms"), topic.number("segment.ms")
+        if (kept_ms or 0) < 0 or "delete" not in ((topic.config or {}).get("cleanup.policy") or "delete"):
+            return FOREVER
+        longest = max(longest, (usual if kept_ms is None else kept_ms) + (segment_ms or usual))
+    return min(longest, FOREVER)
 
 
 def count_of_copies(count: int) -> str:

@@ -22,6 +22,10 @@ class Feature(StrEnum):
     TAGS = "tags"
     # A start that names its origin, and a journal that begins with a copy of the origin's.
     RERUNS = "reruns"
+    # Payloads and error texts under workspaces' data keys.
+    ENCRYPTION = "encryption"
+    # Closed workspaces, the tombstones of deleted runs, and retention by workspace or workflow.
+    ERASURE = "erasure"
 
 
 FEATURES = frozenset(Feature)

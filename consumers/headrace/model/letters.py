@@ -51,12 +51,16 @@ class Unread(NamedTuple):
     has_aside: bool = False
     # The size of a page that was not read, because there was no room for it.
     refused_bytes: int = 0
+    # Whether it has a letter that this worker has no key for.
+    encrypted: bool = False
 
 
 class Delivery(NamedTuple):
     key: str
     letter: Letter
     not_before: int | None = None
+    # The rest of the letter, from a message that this worker has no key for.
+    encrypted: bytes = b""
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 from headrace.model import records
 from headrace.model.errors import BadInput, Code
 from headrace.model.payloads import MAX_NAME_BYTES, MAX_TYPES_BYTES, NULL, check_limits, check_name
-from headrace.model.records import Record
+from headrace.model.records import Headers, Record
 from headrace.model.tags import MAX_TAGS, check_tags
 
 FORMAT = 1
@@ -108,6 +108,10 @@ class RowMessage(Envelope, kw_only=True):
     rows: list[Raw] | None = None
 
 
+class _Addressed(Struct):
+    workspace: str = DEFAULT_WORKSPACE
+
+
 class _Kind(Struct):
     v: int = FORMAT
     type: str = "start"
@@ -116,6 +120,7 @@ class _Kind(Struct):
 Message = Start | Signal | Update | Query | Cancel | Resume
 _Decoded = TypeVar("_Decoded")
 _kind = msgspec.json.Decoder(_Kind)
+_addressed = msgspec.json.Decoder(_Addressed)
 _start = msgspec.json.Decoder(Start)
 _rows = msgspec.json.Decoder(RowMessage)
 _row = msgspec.json.Decoder(Row)
@@ -198,6 +203,22 @@ def message_id(record: Record) -> str:
         return kept.decode()
     origin = kept or f"{record.lane}/{record.partition}/{record.offset}/{record.timestamp_ms}".encode()
     return hashlib.blake2b(origin, digest_size=12).hexdigest()
+
+
+def workspace_of(value: bytes | None, headers: Headers | None) -> str | None:
+    """Whose record it is, as far as can be told of one that may be invalid or encrypted."""
+    if headers and (named := headers.get(records.WORKSPACE) or headers.get(records.ENCRYPTED)):
+        return named[:MAX_NAME_BYTES].decode(errors="replace")
+    try:
+        return check_name(_addressed.decode(value or b"").workspace, "it")
+    except (ValueError, RecursionError):
+        return None
+
+
+def origin_time(headers: Headers | None) -> int:
+    """When the record behind a dead letter was sent, or 0 if the letter does not say."""
+    header = headers.get(records.ORIGIN_TIMESTAMP, b"") if headers else b""
+    return int(header) if header.isdigit() and len(header) < 19 else 0
 
 
 def order_time(record: Record) -> int:

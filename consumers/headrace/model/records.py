@@ -22,6 +22,9 @@ WORKFLOW = "x-workflow"
 # On a triggered start whose event is dated before an earlier record of its partition: the later of the two times.
 ORDER_TIMESTAMP = "x-order-timestamp"
 TRACEPARENT = "traceparent"
+# On a record whose value is encrypted: the workspace whose key it is under.
+ENCRYPTED = "x-encrypted"
+OWN_HEADERS = frozenset(value for name, value in list(globals().items()) if name.isupper())
 
 Headers = dict[str, bytes]
 

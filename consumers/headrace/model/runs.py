@@ -172,6 +172,8 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     error: Failure | None = None
     ended: int | None = None
     expiring: bool = False
+    # A tombstone: all that is left of a deleted run, so that its start is not run again.
+    deleted: bool = False
 
 
 class Unclaim(NamedTuple):

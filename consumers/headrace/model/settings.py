@@ -1,5 +1,6 @@
 """Every setting, with its default and bounds. `load_settings` gathers them from their sources."""
 
+import base64
 import os
 import re
 from pathlib import Path
@@ -135,6 +136,29 @@ class QuarantineSettings(_Section):
     memory_mb: Count = 512
 
 
+class EncryptionSettings(_Section):
+    keys: tuple[str, ...] = Field(default=(), repr=False)
+    """Master keys in base64. The first wraps workspaces' data keys, and all unwrap them."""
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _keys(cls, value: object) -> tuple[str, ...]:
+        # Text may be a JSON list, or keys with commas or line breaks between them.
+        listed = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]\"'\ufeff]+", str(value))
+        return tuple(_master_key(key, number) for number, key in enumerate(listed, 1))
+
+
+def _master_key(key: object, number: int) -> str:
+    remedy = "make one with `openssl rand -base64 32`"
+    try:
+        raw = base64.b64decode(key.strip() if isinstance(key, str) else "?", altchars="-_", validate=True)
+    except ValueError:
+        raise ValueError(f"key {number} is not base64; {remedy}") from None
+    if len(raw) != 32:
+        raise ValueError(f"key {number} has {len(raw)} bytes once decoded, and should have 32; {remedy}")
+    return base64.b64encode(raw).decode()
+
+
 class WorksheetSettings(_Section):
     flood: RateText = "1000/s"
 
@@ -152,6 +176,7 @@ class Settings(BaseSettings):
     throttle: ThrottleSettings = Field(default_factory=ThrottleSettings)
     quarantine: QuarantineSettings = Field(default_factory=QuarantineSettings)
     worksheets: WorksheetSettings = Field(default_factory=WorksheetSettings)
+    encryption: EncryptionSettings = Field(default_factory=EncryptionSettings)
     partitions: Count | dict[str, Count] = DEFAULT_PARTITIONS
     replicas: Count = 1
     threads: Count | None = None

@@ -3,8 +3,10 @@
 from headrace.client.connection import Connection
 from headrace.client.limits import LimitOperations
 from headrace.client.locks import AsyncLocks
+from headrace.client.retention import AsyncRetention
 from headrace.client.runs import RunOperations
 from headrace.client.workflows import WorkflowOperations
+from headrace.client.workspaces import AsyncWorkspaces
 from headrace.operations.backlog import BacklogOperations
 from headrace.operations.dead_letters import DeadLetterOperations
 
@@ -22,4 +24,6 @@ class Operations:
         self.dead_letters = DeadLetterOperations(connection)
         self.limits = LimitOperations(connection)
         self.workflows = WorkflowOperations(connection)
+        self.workspaces = AsyncWorkspaces(connection)
+        self.retention = AsyncRetention(connection)
         self.locks = AsyncLocks(connection)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,9 +13,12 @@ from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
 from headrace.client.results import BulkResult, Counted, Page, Progress, Refusal, check_limit, no_progress
 from headrace.client.retry import retry_all
+from headrace.engine.rules.admission import Policy
 from headrace.model import records, topics
+from headrace.model.controls import DEFAULTS, ERASURES, Control
+from headrace.model.encrypted import HIDDEN, NO_KEY, is_encrypted
 from headrace.model.errors import BadInput, Code, Refused
-from headrace.model.messages import Cancel, Signal, Update, decode_message
+from headrace.model.messages import Cancel, Signal, Update, decode_message, origin_time, workspace_of
 from headrace.model.records import Outgoing, Record, SendFailure
 from headrace.model.runs import Head, scoped
 from headrace.model.topics import DEAD_LETTER
@@ -75,7 +78,7 @@ class DeadLetterOperations:
         if place is None:
             raise BadInput(Code.INVALID_INPUT, "a dead letter's id is its partition and offset, such as 3-17")
         letter = await self._connection.kafka.fetch(DEAD_LETTER, int(place[1]), int(place[2]))
-        if letter is None:
+        if letter is None or (await self._erased())(letter):
             raise Refused(f"There is no dead letter {id}")
         result = BulkResult()
         await self._redrive([letter], again, result)
@@ -113,9 +116,9 @@ class DeadLetterOperations:
     async def _matching(
         self, code: str | None, workspace: str | None, logs: Mapping[int, range]
     ) -> AsyncIterator[Sequence[Record]]:
-        letters, size = [], 0
+        letters, size, is_erased = [], 0, await self._erased()
         async for letter in self._connection.kafka.records(DEAD_LETTER, logs):
-            if _matches(letter, code, workspace):
+            if _matches(letter, code, workspace) and not is_erased(letter):
                 letters.append(letter)
                 size += len(letter.value or b"")
             if len(letters) == _AT_ONCE or size > _BYTES_AT_ONCE:
@@ -123,6 +126,17 @@ class DeadLetterOperations:
                 letters, size = [], 0
         if letters:
             yield letters
+
+    async def _erased(self) -> Callable[[Record], bool]:
+        """Kafka cannot delete an erased workspace's letters, so they are treated as if they were gone."""
+        policy = Policy(Control(DEFAULTS))
+        policy.update(await self._connection.store.controls.of_kind(ERASURES))
+        return lambda letter: (
+            bool(policy.erasures)
+            and policy.is_erased(
+                workspace_of(letter.value, letter.headers), origin_time(letter.headers) or letter.timestamp_ms
+            )
+        )
 
     async def _redrive(self, letters: Sequence[Record], again: bool, result: BulkResult) -> int:
         """Redrive these letters, and return how many it tried.
@@ -169,12 +183,16 @@ class DeadLetterOperations:
     ) -> Page[DeadLetter]:
         """List a page of dead letters, newest first. A filter reads back until the page is full, or for 10 s."""
         check_limit(limit)
-        if code is None and workspace is None:
+        is_erased = await self._erased()
+
+        def is_wanted(letter: Record) -> bool:
+            return _matches(letter, code, workspace) and not is_erased(letter)
+
+        letters: Sequence[Record] = ()
+        if is_whole := code is None and workspace is None:
             letters, following = await self._connection.kafka.scan(DEAD_LETTER, limit=limit, cursor=cursor)
-        else:
-            letters, following = await search(
-                self._connection, DEAD_LETTER, lambda letter: _matches(letter, code, workspace), limit, cursor
-            )
+        if not is_whole or any(map(is_erased, letters)):
+            letters, following = await search(self._connection, DEAD_LETTER, is_wanted, limit, cursor)
         times = await self._marks.times(letters)
         return Page([_describe(letter, at) for letter, at in zip(letters, times, strict=True)], following)
 
@@ -182,6 +200,10 @@ class DeadLetterOperations:
 def _plan(letter: Record, head: Head | None, lanes: dict[str | None, str]) -> Outgoing | Head | str:
     """The record to send, the run to retry, or the reason to do neither."""
     mail, origin = _mail(letter), _text(letter, records.ORIGIN_TOPIC)
+    if head is not None and head.deleted:
+        return "its run has been deleted"
+    if records.ENCRYPTED in (letter.headers or {}):
+        return NO_KEY
     if head is not None and mail is None:
         return head
     if (size := _text(letter, records.TRUNCATED_FROM)) is not None:
@@ -229,7 +251,7 @@ class _Addressed(msgspec.Struct):
 
 
 def _workspace(letter: Record) -> str | None:
-    if (named := _text(letter, records.WORKSPACE)) is not None:
+    if named := _text(letter, records.WORKSPACE) or _text(letter, records.ENCRYPTED):
         return named
     with suppress(ValueError, RecursionError):
         return msgspec.json.decode(letter.value or b"", type=_Addressed).workspace
@@ -237,11 +259,12 @@ def _workspace(letter: Record) -> str | None:
 
 
 def _describe(letter: Record, redriven: int | None) -> DeadLetter:
+    headers = letter.headers or {}
     return DeadLetter(
         id=_id(letter),
         at=as_datetime(max(letter.timestamp_ms, 0)),
         code=_text(letter, records.ERROR_CODE),
-        message=_text(letter, records.ERROR_MESSAGE),
+        message=HIDDEN if is_encrypted(headers.get(records.ERROR_MESSAGE)) else _text(letter, records.ERROR_MESSAGE),
         origin_topic=_text(letter, records.ORIGIN_TOPIC),
         origin_partition=_number(letter, records.ORIGIN_PARTITION),
         origin_offset=_number(letter, records.ORIGIN_OFFSET),
@@ -249,7 +272,7 @@ def _describe(letter: Record, redriven: int | None) -> DeadLetter:
         run_id=_text(letter, records.RUN_ID),
         workflow=_text(letter, records.WORKFLOW),
         key=_preview(letter.key),
-        value=_preview(letter.value and _TYPES.sub(b"", letter.value)),
+        value=HIDDEN if records.ENCRYPTED in headers else _preview(letter.value and _TYPES.sub(b"", letter.value)),
         size=len(letter.value or b""),
         truncated=_text(letter, records.TRUNCATED_FROM) is not None,
         redriven=as_datetime(redriven),

@@ -1,4 +1,4 @@
-"""Limits and workflow switches. Documents are changed and never deleted, so readers can follow by time."""
+"""Limits and workflow switches. Only an erasure deletes any, so readers can follow them by time."""
 
 import heapq
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,6 +26,10 @@ class Controls:
 
     async def get(self, ids: Collection[str]) -> list[Control]:
         return _controls(await self._database.find(CONTROLS, {"_id": {"$in": list(ids)}}))
+
+    async def of_kind(self, kind: str) -> list[Control]:
+        pages = by_id(self._database, CONTROLS, {"_id": under(kind)})
+        return [each async for page in pages for each in _controls(page)]
 
     async def set(self, changes: Mapping[str, Mapping[str, object]]) -> None:
         """Set fields of controls, by id, creating those that do not exist."""

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
+from headrace.model.encrypted import KeyMissing
 from headrace.model.errors import Refused
 from headrace.store.database import Document
 from headrace.store.schema import from_document
@@ -35,6 +36,6 @@ def readable(
     for document in documents:
         try:
             values.append(decode(collection, document, kind, check))
-        except Refused:
+        except (Refused, KeyMissing):
             report_unreadable(collection, document["_id"])
     return values

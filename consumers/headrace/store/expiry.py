@@ -1,15 +1,43 @@
-"""Retention: removing finished runs, old dedupe ids and idle meters."""
+"""Removing finished runs, old dedupe ids and idle meters."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from headrace.model.runs import STORED_FORMAT
+from msgspec.structs import fields
+
+from headrace.model.runs import FINISHED, STORED_FORMAT, Head, child_mark, order_at
 from headrace.store import transitions
-from headrace.store.database import Database
+from headrace.store.database import Database, Document
+from headrace.store.decoding import decode
 from headrace.store.names import Names
-from headrace.store.schema import LAPSING, PER_RUN, RUNS, grouped, under
+from headrace.store.schema import JOURNAL, LAPSING, PER_RUN, RUNS, grouped, under
 from headrace.store.transition_kinds import update_heads
 
 _BATCH = 1000
+# The workflow that tombstones have.
+TOMBSTONES = ("",)
+_OF_A_CHILD = ("parent", *(each.name for each in fields(Head) if each.required and each.name != "key"))
+
+
+class Expired(NamedTuple):
+    """The runs of some workflows that ended before a time: in one workspace, or in all but the `spared`."""
+
+    workflows: Collection[str]
+    ended_before: int
+    workspace: str | None = None
+    spared: Collection[str] = ()
+    ended_from: int = 0
+
+    def where(self) -> Document:
+        where: Document = {"workflow": {"$in": list(self.workflows)}, "ended": {"$lt": self.ended_before}}
+        if self.workspace is not None:
+            # A run arrives before it ends, and that bound is in the workspace's index.
+            statuses = {"$in": [status.value for status in FINISHED]}
+            where |= {"workspace": self.workspace, "status": statuses, "order": {"$lt": order_at(self.ended_before)}}
+        elif self.spared:
+            where["workspace"] = {"$nin": list(self.spared)}
+            where["ended"]["$gte"] = self.ended_from
+        return where
 
 
 class Expiry:
@@ -19,30 +47,57 @@ class Expiry:
     def workflows(self, ended_before: int) -> Names:
         return Names(self._database, "workflow", {"ended": {"$lt": ended_before}}, "ended")
 
-    async def remove_runs(self, workflows: Collection[str], ended_before: int) -> int:
+    async def remove_runs(self, runs: Expired, *, tombstones: bool = False) -> int:
         """Remove a batch of finished runs with all that is stored for them, and return how many.
 
-        The head is marked first, which stops a retry, and deleted last, so that a crash leaves no remains.
+        The head is marked first, which stops a retry, and removed last, so that a crash leaves no remains.
         """
-        database = self._database
-        where = {"workflow": {"$in": list(workflows)}, "ended": {"$lt": ended_before}, "v": {"$lte": STORED_FORMAT}}
         # A head without an epoch cannot be marked, and must not fill every batch.
-        where["epoch"] = {"$gte": 0}
-        found = await database.find(RUNS, where, fields=("epoch",), limit=_BATCH, index="ended")
+        where = runs.where() | {"v": {"$lte": STORED_FORMAT}, "epoch": {"$gte": 0}}
+        index = "ended" if runs.workspace is None else "by_workspace"
+        found = await self._database.find(RUNS, where, fields=("epoch",), limit=_BATCH, index=index)
         if not found:
             return 0
         marks = [
-            transitions.MARK_EXPIRING.update(keys=keys, epoch=epoch, ended_before=ended_before)
+            transitions.MARK_EXPIRING.update(keys=keys, epoch=epoch, ended_before=runs.ended_before)
             for epoch, keys in grouped((head["epoch"], head["_id"]) for head in found).items()
         ]
-        await update_heads(database, marks)
-        marked = transitions.EXPIRE.where(keys=[head["_id"] for head in found])
+        await update_heads(self._database, marks)
+        return len(await self.remove_marked([head["_id"] for head in found], tombstones=tombstones))
+
+    async def mark_deleting(self, heads: Sequence[Head]) -> bool:
+        """Stop these finished runs from being retried. False if any has changed since it was read."""
+        by_epoch = grouped((head.epoch, head.key) for head in heads).items()
+        marks = [transitions.MARK_DELETING.update(keys=keys, epoch=epoch) for epoch, keys in by_epoch]
+        return await update_heads(self._database, marks) == len(heads)
+
+    async def remove_marked(self, keys: Sequence[str], *, tombstones: bool) -> list[str]:
+        """Remove those of these runs that are marked, and return their keys."""
+        database, marked = self._database, transitions.EXPIRE.where(keys=list(keys))
         keys = [head["_id"] for head in await database.find(RUNS, marked, fields=())]
-        if keys:
-            for collection in PER_RUN:
-                await database.delete(collection, [{"_id": under(key)} for key in keys])
+        if not keys:
+            return []
+        for collection in PER_RUN:
+            # Claims stay with a tombstone, and go on fencing off the run's former owners.
+            but_claims = {"entries": {"$exists": True}} if tombstones and collection == JOURNAL else {}
+            await database.delete(collection, [{"_id": under(key), **but_claims} for key in keys])
+        if tombstones:
+            await update_heads(database, [transitions.LEAVE_TOMBSTONE.update(keys=keys, now=database.now_ms())])
+        else:
             await database.delete(RUNS, [marked])
-        return len(keys)
+        return keys
+
+    async def has_tombstones(self, made_before: int) -> bool:
+        where = Expired(TOMBSTONES, made_before).where()
+        return bool(await self._database.find(RUNS, where, fields=(), limit=1, index="ended"))
+
+    async def awaited_children(self, parents: Sequence[Head]) -> list[Head]:
+        """Without their inputs. An earlier run of a parent's id may have left children too, and those are left out."""
+        by_id = {parent.run_id: parent for parent in parents}
+        where = {"parent": {"$in": list(by_id)}, "workspace": parents[0].workspace, "awaited": True}
+        found = await self._database.find(RUNS, where, fields=_OF_A_CHILD, index="awaited")
+        children = (decode(RUNS, document, Head) for document in found)
+        return [each for each in children if each.order.endswith(child_mark(by_id[each.parent or ""], each.run_id))]
 
     async def remove_lapsed(self) -> int:
         """Remove a batch of the documents whose `expires` has passed, and return how many."""

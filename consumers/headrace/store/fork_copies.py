@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 
 from headrace.model.durations import DAY_MS
+from headrace.model.encrypted import decrypted
 from headrace.model.journal import Entry, decode_entries
 from headrace.model.runs import STORED_FORMAT, Head
 from headrace.model.topics import RETENTION_DAYS
@@ -45,10 +46,10 @@ class ForkCopies:
         await self._database.update(MAIL, [Update({"_id": {"$in": ids}}, {"$unset": {"expires": ""}})])
 
     async def page(self, fork: Head, number: int) -> list[Entry] | None:
-        """None if it is gone or damaged."""
+        """None if it is gone or damaged. Raises KeyMissing."""
         found = await self._database.find(MAIL, {"_id": _id(fork.key, fork.copy_id, number)})
         try:
-            return list(decode_entries(found[0]["answer"]))
+            return list(decode_entries(decrypted(found[0]["answer"], "The copy")))
         except (LookupError, TypeError, ValueError):
             return None
 

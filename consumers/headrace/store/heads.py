@@ -46,7 +46,7 @@ class Heads:
 
     async def get(self, key: str) -> Head | None:
         found = await self._database.find(RUNS, {"_id": key})
-        return decode(RUNS, found[0], Head) if found else None
+        return decode(RUNS, found[0], Head) if found and "deleted" not in found[0] else None
 
     async def read(self, keys: Collection[str]) -> tuple[dict[str, Head], list[str]]:
         """The heads that exist, and apart from them the keys of those in a newer format.
@@ -69,6 +69,7 @@ class Heads:
         await fill_in(self._database, RUNS, "input", [document for _, document in spared])
         for head, document in spared:
             head.input = data if isinstance(data := document.get("input"), bytes) else b""
+            head.types = str(document.get("types", head.types))
 
     async def peek(self, keys: Collection[str], fields: Sequence[str]) -> dict[str, Document]:
         """Read only these fields of the heads that exist, by key."""
@@ -76,6 +77,10 @@ class Heads:
             return {}
         found = await self._database.find(RUNS, {"_id": any_of(keys)}, fields=fields)
         return {document["_id"]: document for document in found}
+
+    async def tombstones(self, keys: Collection[str]) -> set[str]:
+        """The keys of those runs that have been deleted, and whose ids are still taken."""
+        return {key for key, head in (await self.peek(keys, ("deleted",))).items() if "deleted" in head}
 
     async def claim(self, heads: Sequence[Head], owner: str) -> list[Head]:
         """Become the owner of these runs. Returns the heads that were won, changed to match what is stored."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.model.durations import DAY_MS
+from headrace.model.encrypted import decrypted, is_encrypted
 from headrace.model.letters import Delivery, Letter, Reply, Unread
 from headrace.model.runs import STORED_FORMAT, Stamps
 from headrace.model.topics import RETENTION_DAYS
@@ -27,6 +28,7 @@ _ASIDE = 2
 _URGENT_BYTES = 1000
 _FIELDS = ("v", "run", "rank", "letter")
 DEDUPE_MS = (RETENTION_DAYS + 1) * DAY_MS
+_NO_KEY_MS = 10_000
 _READ = {"rank": "", "letter": "", "due": ""}
 _encode = msgspec.json.Encoder().encode
 _letter = msgspec.json.Decoder(Letter).decode
@@ -53,15 +55,19 @@ def _aside_rank(name: str) -> int:
 
 
 def readable_letters(documents: Iterable[Document]) -> list[tuple[Document, Letter]]:
-    """Decode letters, leaving out those that have been read meanwhile, are of a newer format or are damaged."""
+    """Decode letters, leaving out those that have been read meanwhile, or that this process cannot read."""
     letters = []
     for document in documents:
         try:
-            if "letter" in document and not is_newer(document):
+            if "letter" in document and not is_newer(document) and not is_encrypted(document["letter"]):
                 letters.append((document, _letter(document["letter"])))
         except (msgspec.DecodeError, TypeError):
             report_unreadable(MAIL, document["_id"])
     return letters
+
+
+def _any_encrypted(documents: Sequence[Document], decoded: Sequence[Letter]) -> bool:
+    return len(decoded) < len(documents) and any(is_encrypted(each.get("letter")) for each in documents)
 
 
 def _first_page(documents: Sequence[Document], most_bytes: int = _PAGE_BYTES) -> tuple[Sequence[Document], int]:
@@ -84,9 +90,9 @@ class Inbox:
         """Store letters, and return why MongoDB refused any, by position. A delayed one is hidden until `show`."""
         now = self._database.now_ms()
         documents = []
-        for key, letter, not_before in deliveries:
+        for key, letter, not_before, encrypted in deliveries:
             document = {"_id": mail_id(key, letter.dedupe_id), "v": STORED_FORMAT, "run": key}
-            document |= {"order": stamps.next(not_before or now), "letter": _encode(letter)}
+            document |= {"order": stamps.next(not_before or now), "letter": _encode(letter) + encrypted}
             documents.append(document | ({"rank": _rank(letter)} if not_before is None else {"due": not_before}))
         return (await self._database.insert(MAIL, documents, ordered=True)).refused
 
@@ -134,7 +140,8 @@ class Inbox:
         for key, (chosen, page) in pages.items():
             letters = [letter for _, letter in readable_letters(chosen)]
             # A page of which nothing can be read would only be read again.
-            result[key] = page._replace(letters=letters, more=page.more and bool(letters or page.refused_bytes))
+            more = page.more and bool(letters or page.refused_bytes)
+            result[key] = page._replace(letters=letters, more=more, encrypted=_any_encrypted(chosen, letters))
         return result
 
     async def _page(
@@ -182,7 +189,8 @@ class Inbox:
         if not room(key, size_bytes):
             return Unread(refused_bytes=size_bytes)
         await fill_in(self._database, MAIL, "letter", page)
-        return Unread([letter for _, letter in readable_letters(page)])
+        letters = [letter for _, letter in readable_letters(page)]
+        return Unread(letters, encrypted=_any_encrypted(page, letters))
 
     async def settle(self, read: Iterable[str], answers: Iterable[tuple[str, Reply]]) -> None:
         """Take letters out of the inbox, by mail id. The first answer to an update stands."""
@@ -212,7 +220,7 @@ class Inbox:
         found = await self._database.find(MAIL, where, fields=("v", "answer"))
         for document in found:
             check_format(document)
-        return {document["_id"]: _reply(document["answer"]) for document in found}
+        return {document["_id"]: _reply(decrypted(document["answer"], "The answer")) for document in found}
 
     async def mark_orphans(self, keys: Collection[str]) -> None:
         """Have the mail of these runs, which are not stored, looked at again in a day."""
@@ -230,6 +238,11 @@ class Inbox:
         page, _ = _first_page(found, 2 * _PAGE_BYTES)
         await fill_in(self._database, MAIL, "letter", page)
         letters = readable_letters(page)
+        if encrypted := {each["_id"] for each in page if is_encrypted(each.get("letter"))}:
+            # They wait for a worker that has their key.
+            later = {"$set": {"due": self._database.now_ms() + _NO_KEY_MS}}
+            await self._database.update(MAIL, [Update({"_id": {"$in": sorted(encrypted)}, **where}, later)])
+            page = [each for each in page if each["_id"] not in encrypted]
         if len(letters) < len(page):
             # Left due, unreadable letters would fill the front of every page for ever.
             unreadable = {each["_id"] for each in page} - {each["_id"] for each, _ in letters}

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from headrace.model.call_keys import STATE
+from headrace.model.encrypted import KeyMissing, decrypted
 from headrace.model.journal import Crash, Ended, Entry, Fact, Page, Saved, decode_entries, encode_entries
 from headrace.store.database import Database, Document
 from headrace.store.large import Room, fill_in, size_of
@@ -83,10 +84,13 @@ class Journal:
         fenced = {i for i in outcome.duplicates if epochs.get(documents[i]["_id"]) != documents[i]["epoch"]}
         return Appended(fenced, outcome.refused)
 
-    async def read(self, first_seqs: Mapping[str, int], room: Room | None = None) -> dict[str, list[Page]]:
+    async def read(
+        self, first_seqs: Mapping[str, int], room: Room | None = None, encrypted: set[str] | None = None
+    ) -> dict[str, list[Page]]:
         """Each run's pages from that sequence number on.
 
         A run is left out if `room` refuses the bytes that it has come to, or if a page of its cannot be decoded.
+        The runs that there is no key for are added to `encrypted`, or else raise KeyMissing.
         """
         found: dict[str, list[Document]] = {}
         if first_seqs:
@@ -96,6 +100,10 @@ class Journal:
         for key, documents in found.items():
             try:
                 pages[key] = sorted(map(_page, documents), key=lambda page: page.seq)
+            except KeyMissing:
+                if encrypted is None:
+                    raise
+                encrypted.add(key)
             except (msgspec.DecodeError, TypeError, KeyError, ValueError):
                 report_unreadable(JOURNAL, key)
         return pages
@@ -167,6 +175,10 @@ class Journal:
         found = await self._database.find(JOURNAL, {"_id": _from(key, base), **where}, sort=[("_id", -1)], limit=1)
         return _page(found[0]).entries[::-1] if found else []
 
+    async def withdraw(self, drafts: Sequence[Draft]) -> None:
+        """Delete pages that have just been written for runs which were erased."""
+        await self._database.delete(JOURNAL, [{name: e.document[name] for name in ("_id", "epoch")} for e in drafts])
+
     async def compact(self, bases: Mapping[str, int]) -> None:
         """Delete all pages below each run's base, and so whatever a crash has left. Claims stay: they are the fence."""
         filters = [
@@ -183,7 +195,7 @@ def _from(key: str, seq: int) -> Document:
 
 def _page(document: Document) -> Page:
     data = document.get("entries")
-    entries: list[Entry] = [] if data is None else list(decode_entries(data))
+    entries: list[Entry] = [] if data is None else list(decode_entries(decrypted(data, "The journal")))
     seq = int(document["_id"].rpartition("/")[2])
     queued, crash = document.get("queued"), document.get("crash")
     return Page(

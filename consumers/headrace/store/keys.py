@@ -1,4 +1,4 @@
-"""API keys. Only a key's hash is stored, and a revoked key's document stays."""
+"""API keys. Only a key's hash is stored, and a revoked key's document stays until its workspace is erased."""
 
 import hashlib
 import secrets
@@ -8,6 +8,7 @@ import msgspec
 from headrace.model.runs import STORED_FORMAT
 from headrace.store.database import Database, Update, WriteRefused
 from headrace.store.decoding import readable
+from headrace.store.erasures import Erasures
 from headrace.store.paging import by_id
 from headrace.store.schema import KEYS, to_document
 
@@ -21,7 +22,13 @@ class Key(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     # None for an operator's key.
     workspace: str | None
     created: int
+    # A workspace's key that may also delete what the workspace has.
+    manage: bool = False
     revoked: int | None = None
+
+    @property
+    def may_manage(self) -> bool:
+        return self.manage or self.workspace is None
 
 
 def digest_of(secret: bytes) -> str:
@@ -33,13 +40,15 @@ class Keys:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def create(self, workspace: str | None, name: str = "") -> tuple[Key, str]:
+    async def create(self, workspace: str | None, name: str = "", *, manage: bool = False) -> tuple[Key, str]:
         """Make and store a key. Returns it with its secret, which cannot be had again."""
         await self._database.sync_clock()
+        if workspace is not None:
+            await Erasures(self._database).refuse_closed([workspace])
         id = secrets.token_hex(6)
         secret = f"hr_{id}_{secrets.token_hex(32)}"
         digest, now = digest_of(secret.encode()), self._database.now_ms()
-        key = Key(digest=digest, v=STORED_FORMAT, id=id, name=name, workspace=workspace, created=now)
+        key = Key(digest=digest, v=STORED_FORMAT, id=id, name=name, workspace=workspace, created=now, manage=manage)
         if refused := (await self._database.insert(KEYS, [to_document(key)])).refused:
             raise WriteRefused(f"MongoDB refused the key: {refused[0]}")
         return key, secret
@@ -53,7 +62,11 @@ class Keys:
         return bool(await self._database.find(KEYS, {}, fields=("id",), sort=[("_id", 1)], limit=1))
 
     async def all(self) -> list[Key]:
-        keys = [key async for page in by_id(self._database, KEYS, {}) for key in readable(KEYS, page, Key)]
+        keys = [
+            key
+            async for page in by_id(self._database, KEYS, {"id": {"$exists": True}})
+            for key in readable(KEYS, page, Key)
+        ]
         return sorted(keys, key=lambda key: key.created)
 
     async def revoke(self, id: str) -> bool:

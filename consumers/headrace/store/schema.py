@@ -67,6 +67,7 @@ RUNS = _collection(
     # No key of these changes after a run is tagged. One cannot serve both: a tag may be in any number of workspaces.
     _index("tagged", "tags", "order", only_with="tags"),
     _index("tagged_in", "workspace", "tags", "order", only_with="tags"),
+    _index("awaited", "parent", "workspace", only_with="awaited"),
     _index("origin", "origin", "workspace", "order", only_with="origin"),
     sharded=True,
 )
@@ -97,6 +98,7 @@ SCHEDULES = _collection(
 # A heartbeat describes a machine, and a restored run's owner is dead with or without one.
 WORKERS = _collection("workers", in_fixtures=False)
 KEYS = _collection("keys")
+DATA_KEYS = _collection("data_keys", _index("by_scope", "scope"), _index("by_id", "id"))
 LISTENERS = _collection("listeners")
 REDRIVES = _collection("redrives")
 WATCHERS = _collection("watchers")

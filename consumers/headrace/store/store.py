@@ -3,6 +3,7 @@
 from headrace.store.controls import Controls
 from headrace.store.database import Database
 from headrace.store.due import DueRuns
+from headrace.store.erasures import Erasures
 from headrace.store.expiry import Expiry
 from headrace.store.fork_copies import ForkCopies
 from headrace.store.heads import Heads
@@ -32,6 +33,7 @@ class Store:
         self.controls = Controls(database)
         self.locks = Locks(database)
         self.expiry = Expiry(database)
+        self.erasures = Erasures(database)
 
     async def prepare(self) -> None:
         await self.database.prepare(INDEXES)

@@ -12,6 +12,8 @@ docs/states.md from them.
 
 from collections.abc import Iterable
 
+from msgspec.structs import fields
+
 from headrace.model.runs import FINISHED, OPEN, STORED_FORMAT, Head, Status
 from headrace.model.topics import ROUTER
 from headrace.store.transition_kinds import BEFORE, GIVEN, IF_GIVEN, Birth, Given, Removal, Transition
@@ -270,10 +272,31 @@ MARK_EXPIRING = Transition(
     guard={"_id": _LISTED, "epoch": GIVEN, "ended": {"$lt": Given("ended_before")}},
     sets={"expiring": True},
 )
+MARK_DELETING = Transition(
+    "Someone deletes the run, so it can no longer be retried.",
+    before=FINISHED,
+    guard={"_id": _LISTED, "epoch": GIVEN, "ended": {"$gte": 0}, "v": _KNOWN_FORMAT},
+    sets={"expiring": True},
+)
+# With no names, a head is in no list. It keeps what a released worker needs to take a start for a duplicate.
+_NO_NAMES = dict.fromkeys(("workspace", "run_id", "workflow"), "")
+_IN_A_TOMBSTONE = ("ended", "expiring", "deleted")
+LEAVE_TOMBSTONE = Transition(
+    "The run's journal and mail have been deleted, but Kafka may still have its start. Only its key is kept.",
+    before=FINISHED,
+    guard={"_id": _LISTED, "expiring": True, "deleted": None},
+    sets={**_NO_NAMES, "ended": NOW, "deleted": True},
+    unsets=tuple(each.name for each in fields(Head) if not each.required and each.name not in _IN_A_TOMBSTONE),
+)
 EXPIRE = Removal(
     "All else that was stored for the run has been deleted.",
     before=FINISHED,
     guard={"_id": _LISTED, "expiring": True},
+)
+ERASE = Removal(
+    "Its workspace is being erased.",
+    before=(*OPEN, *FINISHED),
+    guard={"_id": _LISTED, "order": IF_GIVEN},
 )
 
 TABLE = {name: row for name, row in globals().items() if isinstance(row, Birth | Transition | Removal)}

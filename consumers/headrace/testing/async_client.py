@@ -12,10 +12,22 @@ from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
 from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
+from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.workspaces import AsyncWorkspaces
 from headrace.testing.world import World
 
-_PARTS = (AsyncRun, AsyncLocks, AsyncRows, AsyncRuns, AsyncLimits, AsyncWorkflows, AsyncSchedules)
+_PARTS = (
+    AsyncRun,
+    AsyncLocks,
+    AsyncRows,
+    AsyncRuns,
+    AsyncLimits,
+    AsyncWorkflows,
+    AsyncSchedules,
+    AsyncWorkspaces,
+    AsyncRetention,
+)
 
 
 class OnKitsLoop:

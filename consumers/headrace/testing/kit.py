@@ -95,7 +95,10 @@ class Kit:
     def dead_letters(self) -> list[DeadLetter]:
         """Oldest first."""
         letters = []
-        for record in self._world.cluster.records(DEAD_LETTER):
+        found = self._world.cluster.records(DEAD_LETTER)
+        if self._world.settings.encryption.keys:
+            found = self._world.call(cast(Any, self._connection.broker).decrypted(found))
+        for record in found:
             headers = {name: value.decode(errors="replace") for name, value in (record.headers or {}).items()}
             cause = headers[records.ERROR_CODE], headers[records.ERROR_MESSAGE]
             letters.append(DeadLetter(*cause, headers.get(records.RUN_ID), record.value))

@@ -60,6 +60,9 @@ class MemoryBroker(Interceptable):
     async def unread(self, lane: str) -> dict[int, range]:
         return await self.around(Operation("unread", lane, (), lambda _: self.cluster.unread(lane)))
 
+    async def longest_retention_ms(self, lanes: Sequence[str]) -> int:
+        return self.cluster.longest_retention_ms
+
     async def topic_id(self, lane: str) -> str | None:
         # Nothing deletes a topic here, so its name is enough.
         return lane if lane in self.cluster.topics else None

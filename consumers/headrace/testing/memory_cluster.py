@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from headrace.model.durations import DAY_MS
 from headrace.model.records import Outgoing, Position, Record, SendFailure
+from headrace.model.topics import RETENTION_DAYS
 from headrace.testing.virtual_loop import clock_ms
 
 MAX_RECORD_BYTES = 1_000_000
@@ -47,6 +49,8 @@ class MemoryCluster:
         self.loop = loop
         self.topics: dict[str, list[Log]] = {}
         self.groups: defaultdict[str, Group] = defaultdict(Group)
+        # What brokers report. Nothing here deletes a record because of its age.
+        self.longest_retention_ms = RETENTION_DAYS * DAY_MS
         self._keyless = 0
 
     def create_topic(self, lane: str, partitions: int | None = None) -> None:

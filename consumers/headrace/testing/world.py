@@ -18,7 +18,6 @@ from headrace.sdk.app import App
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.loading import FROM_LIFESPAN, resources_of
 from headrace.store.schema import RUNS, WORKERS
-from headrace.store.store import Store
 from headrace.testing.direct_calls import code_of
 from headrace.testing.inline_threads import InlineThreads
 from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
@@ -102,7 +101,7 @@ class World:
         executor = Executor(
             self.settings,
             catalog,
-            Store(database),
+            database,
             broker,
             Lease(f"kit{self._deploys}", _LEASE_SECONDS, self.loop.time),
             InlineThreads,

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from headrace.broker.kafka import KafkaBroker
 from headrace.broker.ports import Broker
+from headrace.encryption import with_encryption
 from headrace.model.errors import BadInput, Code
 from headrace.model.logs import log
 from headrace.model.records import ERROR_CODE, Outgoing, SendFailure
@@ -187,11 +188,12 @@ async def watch(
     outage = mongo_outage()
     database = MongoDatabase(settings, wait_out_outages=True, outage=outage)
     broker, metrics = KafkaBroker(settings), _Metrics()
+    _, sender = with_encryption(settings, database, broker, client=False)
     lease_seconds = settings.delivery.dead_after_seconds
     followers = []
     for collection in collections:
         lease = WatchLease(database, f"{name}/{feed.database}.{collection}", feed.hosts, lease_seconds)
-        followers.append(Follower(collection, feed, RowEvents(collection, workspace_field), lease, broker, metrics))
+        followers.append(Follower(collection, feed, RowEvents(collection, workspace_field), lease, sender, metrics))
     stop, ticked = asyncio.Event(), time.monotonic()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -84,6 +84,8 @@ class AccessMiddleware:
         inside = _IN_WORKSPACE.fullmatch(scope["path"])
         workspace = from_segment(inside[1], "`workspace` in the path") if inside else None
         _check_scope(caller, workspace, scope["path"])
+        if acts and inside and workspace and inside[2] not in ("erasure", "reopen"):
+            await self._services.closed.refuse(workspace)
         body = await held.read(headers, receive, caller.workspace) if acts else b""
         request = scope["headrace.request"] = ApiRequest(self._services, caller, body, headers.get(b"idempotency-key"))
         if inside and workspace and inside[2] == "runs" and scope["method"] == "POST" and not scope["query_string"]:

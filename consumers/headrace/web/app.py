@@ -17,10 +17,10 @@ from headrace.web.contract import document
 from headrace.web.paths import API
 from headrace.web.problems import answer, explain
 from headrace.web.request import WebServices
-from headrace.web.routes import controls, fleet, listing, mail, rows, runs
+from headrace.web.routes import controls, erasing, fleet, listing, mail, rows, runs
 
 _CONSOLE = Path(__file__).parent / "console"
-_SUBJECTS = (runs, listing, mail, rows, controls, fleet)
+_SUBJECTS = (runs, listing, mail, rows, controls, erasing, fleet)
 
 
 def build(services: WebServices) -> ASGIApp:

@@ -17,6 +17,8 @@ class Caller(msgspec.Struct, frozen=True):
 
     key_id: str | None
     workspace: str | None
+    # Whether it may delete runs, erase its workspace and set retention.
+    manage: bool = True
 
 
 _ANYONE = Caller(None, None)
@@ -65,7 +67,7 @@ class Authenticator:
                 caller = _ANYONE if self._may_be_open else None
             else:
                 key = await self._keys.active(digest)
-                caller = None if key is None else Caller(key.id, key.workspace)
+                caller = None if key is None else Caller(key.id, key.workspace, key.may_manage)
         finally:
             del self._reading[digest]
         if caller is not None:

@@ -11,6 +11,7 @@ from headrace.model.payloads import MAX_NESTING, check_limits, check_name
 from headrace.operations import Operations
 from headrace.store.keys import Keys
 from headrace.web.authentication import Authenticator, Caller
+from headrace.web.closed import ClosedWorkspaces
 from headrace.web.history import LagHistory
 from headrace.web.problems import may_see_tracebacks
 from headrace.web.sender import RecordSender
@@ -27,6 +28,7 @@ class WebServices:
         self.connection = connection
         self.operations = Operations(connection)
         self.authenticator = Authenticator(Keys(connection.store.database), may_be_open=loopback)
+        self.closed = ClosedWorkspaces(connection.store.erasures)
         self.sender = RecordSender(connection)
         self.stopping = Stopping()
         self.history = LagHistory(lambda: connection.kafka.lag(ages=False))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from headrace.model.controls import DEFAULTS, Control, limits_id, workflow_id
+from headrace.model.controls import DEFAULTS, Control, is_of_workspace, limits_id, names_in, workflow_id
 from headrace.model.durations import Rate, parse_rate
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.meters import Meter, soft_meter, workflow_meter
@@ -118,6 +118,9 @@ class Policy:
     def __init__(self, defaults: Control) -> None:
         self.defaults = defaults
         self.controls: dict[str, Control] = {}
+        # The tombstones of erased workspaces, by workspace.
+        self.erasures: dict[str, Control] = {}
+        self.changes = 0
         self._rules: dict[tuple[str, str], Rules] = {}
         self._default_is_tenant = defaults.limits_default_workspace
 
@@ -126,7 +129,23 @@ class Policy:
             if self.controls.get(control.id) != control:
                 self.controls[control.id] = control
                 self._rules.clear()
+                self.changes += 1
+                if control.closed_at:
+                    self._note_erasure(control)
         self._default_is_tenant = any(self.limits(DEFAULT_WORKSPACE))
+
+    def _note_erasure(self, erasure: Control) -> None:
+        """Forget the workspace's controls too. They are the only ones that are ever deleted."""
+        workspace = names_in(erasure.id)[-1]
+        self.erasures[workspace] = erasure
+        for control in list(self.controls.values()):
+            if control.changed <= erasure.changed and is_of_workspace(control.id, workspace):
+                del self.controls[control.id]
+
+    def is_erased(self, workspace: str | None, time_ms: int = 0) -> bool:
+        """Whether something of that date must be dropped. With no date, whether the workspace is closed."""
+        erasure = self.erasures.get(workspace or "")
+        return erasure is not None and (erasure.is_closed or 0 < time_ms <= erasure.erased_until)
 
     def limits(self, workspace: str) -> tuple[Rate | None, Rate | None]:
         """The soft and the hard limit."""

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from msgspec.structs import replace
 
+from headrace.model.encrypted import decrypted
 from headrace.model.errors import ConfigError
 from headrace.model.runs import Status, scoped
 from headrace.model.schedules import Plan, ScheduleState
@@ -43,6 +44,7 @@ def next_tick(plan: Plan, time_ms: int) -> int | None:
 def check(state: ScheduleState) -> None:
     """Raise ValueError for a stored schedule that cannot tick here, such as one in a time zone this machine lacks."""
     plan = state.plan
+    decrypted(plan.input, f"The input of the schedule {state.name}")
     if (plan.cron is None) == (plan.every_ms is None) or (plan.every_ms is not None and plan.every_ms < 1000):
         raise ValueError("it needs a cron expression, or an interval of at least a second")
     try:

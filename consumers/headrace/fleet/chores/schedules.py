@@ -5,7 +5,7 @@ the last replica that has it. The winner stores its decision and then sends it. 
 it again, which is harmless because a run's id is made from its tick.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from headrace.broker.ports import Broker
 from headrace.engine.rules import schedules
 from headrace.fleet.runtime.metrics import Metrics
+from headrace.model.encrypted import KeyMissing
 from headrace.model.errors import Refused
 from headrace.model.logs import log
 from headrace.model.messages import Cancel, Start, encode_message
@@ -37,7 +38,16 @@ _BATCH = 200
 
 
 class ScheduleTicker:
-    def __init__(self, store: Store, broker: Broker, catalog: Catalog, metrics: Metrics, stamps: Stamps) -> None:
+    def __init__(
+        self,
+        store: Store,
+        broker: Broker,
+        catalog: Catalog,
+        metrics: Metrics,
+        stamps: Stamps,
+        is_closed: Callable[[str], bool],
+    ) -> None:
+        self._is_closed = is_closed
         self._store = store
         self._broker = broker
         self._stamps = stamps
@@ -102,6 +112,8 @@ class ScheduleTicker:
                 silent[key] = (state.seen, rounds + 1 if seen == state.seen else 0)
         self._silent = silent
         for key, plan in self._declared.items():
+            if self._is_closed(unscoped(key)[0]):
+                continue
             if key not in stored or (key in silent and (starting or silent[key][1] >= _ROUNDS_TO_TAKE_OVER)):
                 await self._declare(key, plan)
         for key, (_, rounds) in silent.items():
@@ -115,7 +127,7 @@ class ScheduleTicker:
         self._look_at = 0
         try:
             state = await self._schedules.get(key)
-        except Refused:
+        except (Refused, KeyMissing):
             report_unreadable(SCHEDULES, key)
             return
         if state is not None:

@@ -7,23 +7,30 @@ import msgspec
 from msgspec import Raw
 
 from headrace.broker.ports import Broker
+from headrace.engine.rules.admission import Policy
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.model import records
+from headrace.model.encrypted import NO_KEY
 from headrace.model.errors import Code
 from headrace.model.letters import Letter
 from headrace.model.logs import log
-from headrace.model.messages import Cancel, Message, Signal, Start, Update, message_id
+from headrace.model.messages import Cancel, Message, Signal, Start, Update, message_id, origin_time, workspace_of
 from headrace.model.records import Headers, Outgoing, Record, SendFailure
 from headrace.model.runs import Failure, Head, unscoped
 from headrace.model.tags import from_stored
 from headrace.model.topics import CONTROL, DEAD_LETTER, MAIN, kafka_topic
+from headrace.plumbing.log_limiter import LogLimiter
 
 # Handlers make up codes of their own, perhaps from their input.
 _MOST_CODE_LABELS = 200
+_LOG_AGAIN_SECONDS = 60
+_NO_KEY = Failure(Code.KEY_MISSING.value, f"The worker cannot read the message: {NO_KEY}")
 
 
 class DeadLetters:
-    def __init__(self, broker: Broker, metrics: Metrics, topic_prefix: str) -> None:
+    def __init__(self, broker: Broker, metrics: Metrics, topic_prefix: str, policy: Policy) -> None:
+        self._policy = policy
+        self._dropped_log = LogLimiter(_LOG_AGAIN_SECONDS)
         self._broker = broker
         self._metrics = metrics
         self._topic_prefix = topic_prefix
@@ -31,6 +38,8 @@ class DeadLetters:
 
     def of_record(self, record: Record, why: Failure, more: Headers | None = None) -> Outgoing:
         """The original bytes and headers, with the cause and the origin."""
+        if record.headers and records.ENCRYPTED in record.headers:
+            why = _NO_KEY
         origin = {
             records.ORIGIN_PARTITION: record.partition,
             records.ORIGIN_OFFSET: record.offset,
@@ -65,8 +74,19 @@ class DeadLetters:
             )
         return self._rebuilt(message, CONTROL, workspace, run_id, why)
 
+    def drops(self, workspace: str | None, time_ms: int) -> bool:
+        """Whether a message of that date belongs to an erased workspace. It is then counted, and gets no letter."""
+        if not self._policy.is_erased(workspace, time_ms):
+            return False
+        self._metrics.erased.inc()
+        if self._dropped_log.allows(workspace, time_ms / 1000):
+            log.warning("message.dropped", workspace=workspace, why="its workspace is closed, or was erased after it")
+        return True
+
     async def write(self, letters: Sequence[Outgoing]) -> None:
         """Returns once Kafka has all of them, however long that takes."""
+        if self._policy.erasures:
+            letters = [e for e in letters if not self.drops(workspace_of(e.value, e.headers), origin_time(e.headers))]
         for letter, failure in await send_surely(self._broker, letters):
             await self._write_shortened(letter, failure)
         for letter in letters:
@@ -90,7 +110,7 @@ class DeadLetters:
     async def _write_shortened(self, letter: Outgoing, failure: SendFailure) -> None:
         """Its headers still say where the whole record lies."""
         value = letter.value or b""
-        headers = {name: text[:1000] for name, text in (letter.headers or {}).items() if name in _OWN_HEADERS}
+        headers = {name: text[:1000] for name, text in (letter.headers or {}).items() if name in records.OWN_HEADERS}
         headers[records.TRUNCATED_FROM] = str(len(value)).encode()
         while await send_surely(
             self._broker, [Outgoing(DEAD_LETTER, None, value := value[: len(value) // 2], headers)]
@@ -110,9 +130,6 @@ class DeadLetters:
             records.ERROR_MESSAGE: why.message.encode(),
             records.ORIGIN_TOPIC: kafka_topic(lane, self._topic_prefix).encode(),
         }
-
-
-_OWN_HEADERS = {value for name, value in vars(records).items() if name.isupper()}
 
 
 async def send_surely(broker: Broker, outgoing: Sequence[Outgoing]) -> list[tuple[Outgoing, SendFailure]]:

@@ -76,7 +76,7 @@ class MailDelivery:
             await self._dead_letters.write(
                 [
                     self._dead_letters.of_letter(key, letter, failure(Code.STORE_REFUSED, rung.refused[identity]))
-                    for key, letter, _ in deliveries
+                    for key, letter, *_ in deliveries
                     if (identity := mail_id(key, letter.dedupe_id)) in rung.refused
                 ]
             )

@@ -126,6 +126,8 @@ class Outbox:
     async def _start_children(self, parent: Head, starts: Sequence[StartChild]) -> list[Delivery]:
         """Store the children's heads. Returns letters to the parent about awaited ones that could not be started."""
         await self._policy.refresh()
+        if self._policy.is_erased(parent.workspace, parent.created):
+            return []
         children = [self._child(parent, start) for start in starts]
         local = LOCAL_CHILDREN if parent.depth < LOCAL_DEPTH else 0
         failures = await self._insert_children([(each, index < local) for index, each in enumerate(children)])

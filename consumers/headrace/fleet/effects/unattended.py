@@ -30,29 +30,35 @@ class UnattendedMail:
         cancelled = [key for key, page in unread.items() if any(each.kind == "cancel" for each in page.letters)]
         if cancelled:
             await store.held.cancel(cancelled, CANCELLED, then_due=False)
-        heads = await store.heads.peek(unread, ("status",))
-        await self.refuse(
-            {key: Status(head["status"]) for key, head in heads.items() if head.get("status") in FINISHED}
-        )
+        heads = await store.heads.peek(unread, ("status", "deleted"))
+        finished = {key: Status(head["status"]) for key, head in heads.items() if head.get("status") in FINISHED}
+        await self.refuse(finished, {key for key, head in heads.items() if "deleted" in head})
 
-    async def refuse(self, statuses: dict[str, Status]) -> None:
+    async def refuse(self, statuses: dict[str, Status], deleted: Collection[str] = ()) -> None:
         """Empty the inboxes of finished runs. A failed run keeps its children's results, for a retry."""
         unread = await self._store.inbox.unread(statuses)
         while unread:
             letters = [(key, letter) for key, page in unread.items() for letter in page.letters]
-            unwanted = [(key, each) for key, each in letters if each.kind != "child" or statuses[key] != Status.FAILED]
-            await self.turn_away(unwanted, RUN_FINISHED)
+            failed = {key for key in unread if statuses[key] == Status.FAILED and key not in deleted}
+            unwanted = [(key, each) for key, each in letters if each.kind != "child" or key not in failed]
+            await self.turn_away(unwanted, RUN_FINISHED, deleted)
             more = [key for key, page in unread.items() if page.more or page.has_aside]
             unread = await self._store.inbox.unread(more, messages_only=True)
 
-    async def turn_away(self, letters: Sequence[tuple[str, Letter]], why: Failure) -> None:
+    async def turn_away(
+        self, letters: Sequence[tuple[str, Letter]], why: Failure, deleted: Collection[str] = ()
+    ) -> None:
         """Take letters out of their inboxes unread.
 
         An update's caller is told why. A signal has no caller, so it becomes a dead letter. So does any letter that
-        found no run, since its run id may be a typo.
+        found no run, since its run id may be a typo. Mail for a `deleted` run leaves no copy.
         """
         kinds = ("signal",) if why is RUN_FINISHED else ("signal", "update", "cancel")
-        dead = [(key, letter) for key, letter in letters if letter.kind in kinds and not letter.reminder]
+        dead = [
+            (key, letter)
+            for key, letter in letters
+            if letter.kind in kinds and not letter.reminder and key not in deleted
+        ]
         await self._dead_letters.write([self._dead_letters.of_letter(key, letter, why) for key, letter in dead])
         if why is RUN_FINISHED:
             await self._store.shown_mail.note_refused((key, letter, why) for key, letter in dead)

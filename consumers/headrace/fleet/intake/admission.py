@@ -87,7 +87,12 @@ class Admitter:
         if start.copy_pages:
             return False
         stopped = rules.disabled or rules.paused_until > now or (rules.slow and lane != ROUTER)
-        return not (stopped or is_suspect(arrival.attempt) or (start.at and start.at.timestamp() * 1000 > now))
+        return not (
+            stopped
+            or arrival.is_encrypted
+            or is_suspect(arrival.attempt)
+            or (start.at and start.at.timestamp() * 1000 > now)
+        )
 
     async def admit(self, arrivals: Sequence[Arrival], lane: Lane | None) -> None:
         """Give each start a stored head or a dead letter, and free the reservations that no run took."""
@@ -101,8 +106,11 @@ class Admitter:
                     lane.free(arrival.reservation)
 
     async def _drop_repeats(self, batch: StartBatch) -> None:
-        """Keep the earliest start of each run."""
-        for arrival in sorted(batch.arrivals, key=_arrival_time):
+        """Keep the earliest start of each run, and none of an erased workspace."""
+        arrivals, drops = batch.arrivals, self._dead_letters.drops
+        if self._policy.erasures:
+            arrivals = [each for each in arrivals if not drops(each.start.workspace, each.record.timestamp_ms)]
+        for arrival in sorted(arrivals, key=_arrival_time):
             batch.by_key.setdefault(scoped(arrival.start.workspace, arrival.run_id), arrival)
 
     async def _make_heads(self, batch: StartBatch) -> None:

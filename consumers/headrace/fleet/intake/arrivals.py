@@ -30,6 +30,8 @@ class Arrival(Struct, gc=False):
     attempt: int
     reservation: Reservation | None = None
     over_share: bool = False
+    # This worker has no key for its input, so the run is stored for one that has.
+    is_encrypted: bool = False
 
     def has_room_for_mail(self, size_bytes: int) -> bool:
         return self.reservation is not None and self.reservation.memory.reserve(len(self.start.input) + size_bytes)

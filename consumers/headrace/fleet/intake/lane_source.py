@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from headrace.broker.ports import Source
-from headrace.fleet.runtime.holding import ForwardingSource
+from headrace.broker.ports import ForwardingSource, Source
 from headrace.model.records import Record
 
 

@@ -8,13 +8,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from headrace.broker.ports import Source
+from headrace.broker.ports import ForwardingSource, Source
 from headrace.engine.rules.functions import QueryCall
 from headrace.fleet.intake.reader import Asked
 from headrace.fleet.isolation.sandbox import Request, Sandbox
-from headrace.fleet.runtime.holding import ForwardingSource, position_of
+from headrace.fleet.runtime.holding import position_of
 from headrace.fleet.runtime.supervision import cause_of
 from headrace.fleet.runtime.tasks import Tasks
+from headrace.model.encrypted import KeyMissing, decrypted
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.letters import Reply, reply_of
 from headrace.model.logs import log
@@ -131,6 +132,8 @@ class Queries:
             outcome = _LATE
         except BadInput as error:
             outcome = failure(error.code, error.message)
+        except KeyMissing as error:
+            outcome = failure(Code.KEY_MISSING, f"On the worker: {error}")
         except Refused as error:
             outcome = failure(Code.UNSUPPORTED_VERSION, str(error))
         except Exception as error:
@@ -169,12 +172,13 @@ class Queries:
         if not definition.is_entity:
             raise BadInput(Code.UNKNOWN_HANDLER, f"{head.workflow} is a workflow, and only entities have queries")
         definition.shape.handler("query", query.name)
+        argument = decrypted(bytes(query.payload), "The argument")
         state = (
             with_types(saved.data, saved.types)
             if saved
-            else definition.shape.first_state(with_types(head.input, head.types))
+            else definition.shape.first_state(with_types(decrypted(head.input, "The input"), head.types))
         )
-        return QueryCall(head.workflow, query.name, bytes(state), bytes(query.payload), types_of(state), query.types)
+        return QueryCall(head.workflow, query.name, bytes(state), argument, types_of(state), query.types)
 
     async def _reply(self, questions: Sequence[_PendingQuery], outcome: bytes | Failure) -> None:
         reply = Reply(failure=outcome) if isinstance(outcome, Failure) else reply_of(outcome)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from msgspec import Raw
+
 from headrace.broker.ports import Source
 from headrace.engine.rules.capacity import Reservation, Verdict
 from headrace.engine.rules.delivery import is_suspect
@@ -18,11 +20,12 @@ from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.runtime.tasks import wait_for_event
 from headrace.model import topics
+from headrace.model.encrypted import split
 from headrace.model.errors import BadInput
 from headrace.model.letters import Delivery, Kind, Letter
 from headrace.model.logs import log
 from headrace.model.messages import Cancel, Query, Resume, Signal, Start, decode_message, delivery_attempt, message_id
-from headrace.model.records import Outgoing, Record
+from headrace.model.records import ENCRYPTED, Outgoing, Record
 from headrace.model.runs import Head, Status, failure, scoped
 from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
@@ -114,7 +117,7 @@ class Intake:
             await self._store_batch(batch)
 
     async def _decode(self, records: Sequence[Record]) -> list[tuple[Record, Work]]:
-        decoded: list[tuple[Record, Work | Resume]] = [(record, self._work_of(record)) for record in records]
+        decoded = [(record, each) for record in records if (each := self._work_of(record)) is not None]
         keys = [scoped(each.workspace, each.run_id) for _, each in decoded if isinstance(each, Resume)]
         heads, newer = await self._store.heads.read(keys) if keys else ({}, [])
         if newer:
@@ -129,25 +132,33 @@ class Intake:
                     work.append((record, head))
         return work
 
-    def _work_of(self, record: Record) -> Work | Resume:
+    def _work_of(self, record: Record) -> Work | Resume | None:
+        value, encrypted = record.value, b""
+        if record.headers and ENCRYPTED in record.headers:
+            value, encrypted = split(value or b"")
         try:
-            message = decode_message(record.value)
+            message = decode_message(value)
             attempt = delivery_attempt(record)
         except BadInput as error:
             return self._dead_letters.of_record(record, failure(error.code, error.message))
         if isinstance(message, Start):
-            return Arrival(record, message, message.run_id or message_id(record), attempt)
+            if encrypted:
+                message.input = Raw(encrypted)
+            return Arrival(record, message, message.run_id or message_id(record), attempt, None, False, bool(encrypted))
         if isinstance(message, Resume):
             return message
+        if self._dead_letters.drops(message.workspace, record.timestamp_ms):
+            return None
         identity = message.id or message_id(record)
         if isinstance(message, Query):
+            message.payload = Raw(encrypted) if encrypted else message.payload
             return Asked(message, identity)
         if isinstance(message, Cancel):
             letter = Letter("cancel", identity, force=message.force)
         else:
             kind: Kind = "signal" if isinstance(message, Signal) else "update"
             letter = Letter(kind, identity, message.name, message.payload, types=message.types)
-        return Delivery(scoped(message.workspace, message.run_id), letter)
+        return Delivery(scoped(message.workspace, message.run_id), letter, None, encrypted)
 
     def _take(self, work: deque[tuple[Record, Work]]) -> "_Batch":
         """As much from the front as there is room for."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.broker.ports import Broker
+from headrace.encryption import with_encryption
 from headrace.engine.replay.execution import Execution
 from headrace.engine.rules.capacity import Shares
 from headrace.engine.rules.memory import Memory
@@ -34,6 +35,7 @@ from headrace.fleet.runtime.tasks import Tasks, wait_for_event
 from headrace.model.runs import Stamps
 from headrace.model.settings import Settings
 from headrace.sdk.catalog import Catalog
+from headrace.store.database import Database
 from headrace.store.store import Store
 
 _HAND_BACK_SECONDS = 3
@@ -50,7 +52,7 @@ class Executor:
         self,
         settings: Settings,
         catalog: Catalog,
-        store: Store,
+        database: Database,
         broker: Broker,
         lease: Lease,
         make_threads: MakeThreads,
@@ -64,7 +66,8 @@ class Executor:
         follow_users_logs()
         self.settings = settings
         self.catalog = catalog
-        self.store = store
+        database, broker = with_encryption(settings, database, broker, client=False)
+        store = self.store = Store(database)
         self.broker = broker
         self.lease = lease
         self.monotonic = lease.monotonic
@@ -81,7 +84,7 @@ class Executor:
         self.blockers = Blockers(self.monotonic)
 
         direct = self.direct = DirectRuns(store, catalog, lease, metrics, lambda: self.runs, lambda: self.claimer)
-        dead_letters = self.dead_letters = DeadLetters(broker, metrics, settings.kafka.topic_prefix)
+        dead_letters = self.dead_letters = DeadLetters(broker, metrics, settings.kafka.topic_prefix, policy)
         unattended = self.unattended = UnattendedMail(store, tasks, dead_letters)
         resumes = self.resumes = ResumeSender(
             store, broker, tasks, self.supervision, metrics, share, unattended.attend, direct
@@ -119,7 +122,7 @@ class Executor:
             parker=parent or lease.identity,
             log_completions=log_completions,
         )
-        self.claimer: Claimer = Claimer(store, lease, self.runs, resumes)
+        self.claimer: Claimer = Claimer(store, lease, policy, self.runs, resumes)
         self.recovery = Recovery(store, lease, metrics, settings.delivery, self.runs, direct)
 
         self._weights = Weights()
@@ -159,6 +162,7 @@ class Executor:
                 for run in list(runs.active.values()):
                     run.hand_back()
                 await self.emptied()
+                runs.drained = True
                 await store.heads.hand_back(owner)
                 self.handed_back = True
                 await self.resumes.settled()

@@ -24,9 +24,6 @@ async def run_group(executor: Executor, lane: Lane, epochs: dict[str, int]) -> N
     current = [head for head in heads.values() if head.epoch == epochs[head.key] and head.status is not Status.RUNNING]
     await executor.policy.refresh()
     await executor.recovery.refresh_features()
-    if executor.runs.stopping:
-        # Its drain may be over, and a claim after that would look like a death.
-        return
     await executor.claimer.claim(lane, [(head, lane.reserve(head.workspace, head.workflow)) for head in current])
     await executor.emptied()
 

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Literal
 
 from headrace.broker.ports import Source
+from headrace.fleet.chores import rotation
 from headrace.fleet.chores.declarations import LOOK_SECONDS, Declarations
+from headrace.fleet.chores.erasures import ErasureFinisher
 from headrace.fleet.chores.polling import ChorePoller
-from headrace.fleet.chores.retention import expire
+from headrace.fleet.chores.retention import Retention
 from headrace.fleet.chores.schedules import ScheduleTicker
 from headrace.fleet.chores.throttle import ThrottleReleaser
 from headrace.fleet.effects.resumes import POLL_SECONDS
@@ -72,6 +74,7 @@ class Worker:
             executor.dead_letters,
             sandbox,
             executor.runs.features,
+            executor.policy,
         )
         # Each lane's task, with the lock that it holds while a batch is half stored.
         self._readers: list[tuple[asyncio.Lock, SupervisedTask]] = []
@@ -84,6 +87,8 @@ class Worker:
             for listeners in listeners_by_topic(catalog)
         )
         self._topics = [each for each in user_lanes if self.serves(each.name)]
+        keys = settings.encryption.keys
+        self._rotation = rotation.KeyRotation(store, executor.share, keys) if keys else None
         # How to stop each chore.
         self._chores: list[Callable[[], object]] = []
         self._started = False
@@ -115,6 +120,8 @@ class Worker:
         if self._needs_sandbox():
             self._chores.append(executor.tasks.spawn(self._sandbox.open()).cancel)
         await asyncio.gather(executor.store.prepare(), executor.broker.ensure_topics())
+        if self._rotation is not None:
+            await self._rotation.refuse_older_workers()
         declarations = Declarations(executor.store, executor.catalog, executor.policy, executor.lease, executor.stamps)
         await declarations.publish()
         await executor.start(resources)
@@ -130,7 +137,12 @@ class Worker:
             self._open_lane(topic.name, topic, await topic.first_offsets())
         if self.serves(topics.CONTROL):
             schedules = ScheduleTicker(
-                executor.store, executor.broker, executor.catalog, executor.metrics, executor.stamps
+                executor.store,
+                executor.broker,
+                executor.catalog,
+                executor.metrics,
+                executor.stamps,
+                executor.policy.is_erased,
             )
             await schedules.start()
             self._keep_doing("schedules", schedules.tick, POLL_SECONDS)
@@ -170,7 +182,9 @@ class Worker:
 
     def about(self) -> Document:
         """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
-        return {"role": self.role, "commit_seconds": self.executor.runs.commit_seconds, **self._health.report()}
+        about = {"role": self.role, "commit_seconds": self.executor.runs.commit_seconds, **self._health.report()}
+        about["retention_days"] = self.executor.settings.retention_days
+        return about | ({"master_keys": self._rotation.fingerprints} if self._rotation else {})
 
     def subscribe(
         self,
@@ -271,9 +285,13 @@ class Worker:
             )
             self._keep_doing("polling", partial(poller.look, POLL_SECONDS))
             self._chores.append(poller.stop)
-            self._keep_doing(
-                "expiry", partial(expire, executor.store, executor.share, executor.settings.retention_days), 5
-            )
+            store, policy, share = executor.store, executor.policy, executor.share
+            lanes = [*(topic.name for topic in topics.TOPICS), *(topic.name for topic in self._topics)]
+            retention = Retention(store, executor.broker, policy, share, executor.settings.retention_days, lanes)
+            self._keep_doing("expiry", retention.expire, 5)
+            self._keep_doing("erasures", ErasureFinisher(store, policy, share).look, 5)
+            if self._rotation is not None:
+                self._keep_doing("key-rotation", self._rotation.rewrap, rotation.LOOK_SECONDS)
 
     def _releaser(self) -> ThrottleReleaser:
         executor = self.executor

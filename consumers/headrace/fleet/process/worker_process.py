@@ -40,7 +40,7 @@ class WorkerProcess:
         executor = self.executor = Executor(
             settings,
             catalog,
-            Store(MongoDatabase(settings, wait_out_outages=True, outage=self._outage)),
+            MongoDatabase(settings, wait_out_outages=True, outage=self._outage),
             KafkaBroker(settings),
             Lease(secrets.token_hex(5), settings.delivery.dead_after_seconds, time.monotonic),
             ThreadPool,

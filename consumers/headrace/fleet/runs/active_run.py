@@ -48,6 +48,7 @@ from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.size import RunSize
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.supervision import cause_of
+from headrace.model.encrypted import AWAITS_KEY
 from headrace.model.journal import Done, Effect, Ended, Entry, Forked, LeaveLock, Page, Phase, Saved
 from headrace.model.letters import Letter, Unread
 from headrace.model.logs import log
@@ -208,6 +209,8 @@ class ActiveRun:
                 self._stored(page.seq, page.entries)
             self._saves, self._repeats_effects = 0, bool(self._effects)
         self._tell(Begin(journal, unread) if warm_size is None else Resume(self.head, unread or Unread()), self.since)
+        if unread is not None and unread.encrypted:
+            self._park(AWAITS_KEY)
         self.advance()
 
     def opening_steps(self) -> list[str]:
@@ -488,8 +491,8 @@ class ActiveRun:
         return not self.gone and self._size.reserve_mail(size_bytes)
 
     def mail_read(self, count: int, unread: Unread) -> None:
+        self._mail_read = count
         if self._after_reading(unread):
-            self._mail_read = count
             self._tell(InboxRead(unread), self.env.now())
             self.advance()
             self.notice_mail(count)
@@ -505,7 +508,9 @@ class ActiveRun:
         """Say whether the run still wants what was read. With no room for it, it lets go until there is."""
         self._reading_mail = False
         self._stopping = self._stopping or bool(unread.refused_bytes)
-        return not (self.gone or self.unclaiming)
+        if unread.encrypted and not (self.gone or self.unclaiming):
+            self._park(AWAITS_KEY)
+        return not (self.gone or self.unclaiming or unread.encrypted)
 
     async def _refuse_mail(self, status: Status) -> None:
         await self._committer.unattended.refuse({self.head.key: status})

@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Sequence
 
+from headrace.engine.rules.admission import Policy
 from headrace.engine.rules.capacity import Reservation
 from headrace.fleet.effects.resumes import ResumeSender
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runs.warm import Warm
 from headrace.fleet.runtime.lease import Lease
+from headrace.model.encrypted import AWAITS_KEY, KeyMissing, decrypted
 from headrace.model.errors import Code
 from headrace.model.journal import Crash, Ended, Page
 from headrace.model.runs import Failure, Head, Parked, Status, Unclaim
 from headrace.store.journal import claim_draft, draft
 from headrace.store.store import Store
+from headrace.store.workspace_data import delete_late_runs
 
 _UNREADABLE = "a worker that can read its journal"
 _NO_COPY = Failure(Code.RUN_NOT_FOUND.value, "The results that this fork was to reuse are gone; fork its origin again")
@@ -32,6 +35,7 @@ class _Claim:
         # The size that there was no room for.
         self.refused = 0
         self.begun = False
+        self.waiting_for = _UNREADABLE
 
     def has_room(self, more_bytes: int) -> bool:
         if not (granted := self.reservation.memory.reserve(self.size + more_bytes)):
@@ -53,9 +57,10 @@ class _Claim:
 
 
 class Claimer:
-    def __init__(self, store: Store, lease: Lease, runs: OwnedRuns, resumes: ResumeSender) -> None:
+    def __init__(self, store: Store, lease: Lease, policy: Policy, runs: OwnedRuns, resumes: ResumeSender) -> None:
         self._store = store
         self._lease = lease
+        self._policy = policy
         self._runs = runs
         self._resumes = resumes
 
@@ -65,7 +70,8 @@ class Claimer:
         """Begin those that this worker wins, and free the reservations of the rest. Returns the keys that it began."""
         claims: dict[str, _Claim] = {}
         for head, reservation in wanted:
-            if head.key in self._runs.arriving:
+            # A claim after the end of a drain would look like a death.
+            if head.key in self._runs.arriving or self._runs.drained:
                 lane.free(reservation)
             else:
                 self._runs.arriving.add(head.key)
@@ -84,6 +90,9 @@ class Claimer:
     async def _take(self, lane: Lane, claims: dict[str, _Claim], asked: Collection[str]) -> None:
         store = self._store
         won = await store.heads.claim([each.head for each in claims.values()], await self._lease.renewed())
+        if self._policy.erasures and (late := [e for e in won if self._policy.is_erased(e.workspace, e.created)]):
+            await delete_late_runs(store.database, late)
+            won = [head for head in won if head not in late]
         roomy = [head for head in won if claims[head.key].has_room(head.size)]
         await store.heads.fill_inputs(roomy)
         for head in roomy:
@@ -92,7 +101,15 @@ class Claimer:
             if each.warm is not None:
                 each.seq, each.size = each.warm.seq, each.warm.size
         ready, unreadable = await self._read_and_fence({head.key: claims[head.key] for head in roomy})
-        ready = [each for each in ready if not each.lacks_copied_pages or await self._copy_in(each)]
+        fenced, ready = ready, []
+        for each in fenced:
+            try:
+                decrypted(each.head.input, "The input")
+                if not each.lacks_copied_pages or await self._copy_in(each):
+                    ready.append(each)
+            except KeyMissing:
+                each.waiting_for = AWAITS_KEY
+                unreadable.append(each)
         await self._give_back([*(each for each in claims.values() if each.refused), *unreadable])
 
         owned = await store.heads.still_owned([each.head for each in ready])
@@ -117,7 +134,10 @@ class Claimer:
         unreadable: list[_Claim] = []
         while left:
             seqs = {key: each.seq for key, each in left.items()}
-            found = await journal.read(seqs, lambda key, size: claims[key].has_room(size))
+            encrypted: set[str] = set()
+            found = await journal.read(seqs, lambda key, size: claims[key].has_room(size), encrypted)
+            for key in encrypted:
+                left[key].waiting_for = AWAITS_KEY
             unreadable += [each for key, each in left.items() if key not in found and not each.refused]
             for key, pages in found.items():
                 left[key].add(pages)
@@ -159,7 +179,8 @@ class Claimer:
             unclaim = Unclaim(Status.ENQUEUED, head.epoch, None, due=now, size=each.refused)
             if not each.refused:
                 parked = Parked.again(head.parked, self._runs.parker, now)
-                unclaim = Unclaim(Status.WAITING, head.epoch, None, waiting_for=_UNREADABLE, parked=parked)
+                unclaim = Unclaim(Status.WAITING, head.epoch, None, waiting_for=each.waiting_for, parked=parked)
+                self._runs.note_parked(head, each.waiting_for)
             unclaims.append((head.key, unclaim._replace(left=head.epoch + 1 if each.fenced else None)))
         await self._store.heads.unclaim(unclaims)
         for each in claims:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Container, Sequence
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.interface import Close
 from headrace.engine.replay.mailbox import Read, ReadAside
-from headrace.engine.rules.admission import Policy
 from headrace.engine.rules.capacity import Reservation
 from headrace.fleet.effects.dead_letters import DeadLetters
 from headrace.fleet.effects.mail import MailDelivery
@@ -20,6 +19,7 @@ from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.garbage import Garbage
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.warm import Warm, WarmRuns
+from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.errors import Code, RunFailed
 from headrace.model.journal import Page
 from headrace.model.letters import Unread
@@ -32,6 +32,8 @@ from headrace.store.journal import Draft
 from headrace.store.store import Store
 
 _COMMIT_BYTES = 8_000_000
+# Less than an erasure takes, so that no page is written unnoticed after its end.
+_ERASURES_KNOWN_MS = 2000
 
 
 MakeExecution = Callable[[Head, Container[str]], Execution]
@@ -43,7 +45,7 @@ class OwnedRuns:
         env: Environment,
         store: Store,
         catalog: Catalog,
-        policy: Policy,
+        policy: PolicyCache,
         outbox: Outbox,
         mail_delivery: MailDelivery,
         unattended: UnattendedMail,
@@ -71,6 +73,7 @@ class OwnedRuns:
         # Heads that are being inserted or claimed, and so may be owned without being active.
         self.arriving: set[str] = set()
         self.stopping = False
+        self.drained = False
         self.emptied = asyncio.Event()
         # A moving average of the journal's commit time.
         self.commit_seconds = 0.0
@@ -144,6 +147,10 @@ class OwnedRuns:
             self.env.metrics.fenced.inc()
             self.drop(run)
 
+    def note_parked(self, head: Head, waiting_for: str | None) -> None:
+        self.env.metrics.parked.inc()
+        log.warning("run.parked", **_ids(head), waiting_for=waiting_for)
+
     def append(self, run: ActiveRun) -> None:
         self._pages.add(run)
 
@@ -175,6 +182,9 @@ class OwnedRuns:
         seconds = self.env.monotonic() - began
         self.env.metrics.commit_seconds.observe(seconds)
         self.commit_seconds += (min(seconds, 5.0) - self.commit_seconds) / 8
+        await self._policy.refresh(_ERASURES_KNOWN_MS)
+        if self._policy.erasures:
+            await self._withdraw_erased(pages)
         for index, (run, page) in enumerate(pages):
             if index in outcome.fenced:
                 self.fence(run)
@@ -185,6 +195,14 @@ class OwnedRuns:
         for run in [run for run in self._held_back if run.gone or run.may_start_steps()]:
             del self._held_back[run]
             run.advance()
+
+    async def _withdraw_erased(self, pages: list[tuple[ActiveRun, Draft]]) -> None:
+        """An erasure deletes the claims that would fence a late page off, so its writer takes it back."""
+        is_erased = self._policy.is_erased
+        if erased := [(run, page) for run, page in pages if is_erased(run.head.workspace, run.head.created)]:
+            for run, _ in erased:
+                self.drop(run)
+            await self._store.journal.withdraw([page for _, page in erased])
 
     async def _read_inboxes(self, requests: list[tuple[ActiveRun, Read]]) -> None:
         inbox = self._store.inbox
@@ -259,8 +277,7 @@ class OwnedRuns:
             elif self._log_completions:
                 log.info("run.ended", **_ids(head), status=unclaim.status.value)
         elif unclaim.parked is not None:
-            env.metrics.parked.inc()
-            log.warning("run.parked", **_ids(head), waiting_for=unclaim.waiting_for)
+            self.note_parked(head, unclaim.waiting_for)
         elif not (self.stopping or run.gone):
             keep = self.warm.offer(Warm(execution, head.epoch + 1, run.seq, run.size, env.now()))
         self.drop(run, close=not keep)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from headrace.broker.ports import Source
+from headrace.broker.ports import ForwardingSource, Source
 from headrace.fleet.runtime.tasks import wait_for_event
 from headrace.model.records import Record
 
@@ -14,41 +14,6 @@ def position_of(record: Record, offset: int | None = None) -> Record:
     """Copy a record without its payload, keeping only what a source needs to commit it."""
     offset = record.offset if offset is None else offset
     return Record(record.lane, record.partition, offset, 0, None, None, None, record.generation)
-
-
-class ForwardingSource:
-    """A source that passes everything on to another."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    @property
-    def partitions(self) -> frozenset[int]:
-        return self._source.partitions
-
-    @property
-    def partition_count(self) -> int:
-        return self._source.partition_count
-
-    @property
-    def joined(self) -> bool:
-        return self._source.joined
-
-    @property
-    def alive(self) -> bool:
-        return self._source.alive
-
-    async def read(self, limit: int) -> list[Record]:
-        return await self._source.read(limit)
-
-    def owns(self, record: Record) -> bool:
-        return self._source.owns(record)
-
-    def done(self, records: Sequence[Record]) -> None:
-        self._source.done(records)
-
-    async def close(self) -> None:
-        await self._source.close()
 
 
 class HoldingSource(ForwardingSource):

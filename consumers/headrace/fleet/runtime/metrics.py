@@ -50,6 +50,7 @@ class Metrics:
         self.messages = counter("messages", "Records handled", "lane")
         self.lost = counter("messages_lost", "Unread records that Kafka deleted", "lane")
         self.dead_letters = counter("dead_letters", "Dead letters written", "code")
+        self.erased = counter("messages_erased", "Records dropped because their workspace was erased")
         self.accepted = counter("runs_accepted", "New top-level runs stored", "lane")
         self.finished = counter("runs_finished", "Runs that ended", "workflow", "status")
         self.throttled = counter("runs_throttled", "New runs held (soft) or failed (hard)", "limit")

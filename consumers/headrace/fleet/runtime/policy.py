@@ -21,13 +21,13 @@ class PolicyCache(Policy):
         self._reloaded_at = 0
         self._reading = asyncio.Lock()
 
-    async def refresh(self) -> None:
+    async def refresh(self, fresh_ms: int = _FRESH_MS) -> None:
         """Read the controls that have changed, unless that has just been done. Concurrent callers share a read."""
         asked = self._store.now()
-        if asked - self._read_at < _FRESH_MS:
+        if asked - self._read_at < fresh_ms:
             return
         async with self._reading:
-            if asked - self._read_at >= _FRESH_MS:
+            if asked - self._read_at >= fresh_ms:
                 await self._read(self._store.now())
 
     async def _read(self, now: int) -> None:

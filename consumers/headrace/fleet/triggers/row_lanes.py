@@ -18,6 +18,7 @@ from headrace.fleet.effects.dead_letters import DeadLetters, send_surely
 from headrace.fleet.isolation.sandbox import Sandbox
 from headrace.fleet.runtime.holding import HoldingSource
 from headrace.fleet.runtime.metrics import Metrics
+from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.triggers.trigger_queue import TriggerQueue
 from headrace.model import records, topics
 from headrace.model.durations import DAY_MS, parse_rate
@@ -85,7 +86,9 @@ class RowLanes:
         dead_letters: DeadLetters,
         sandbox: Sandbox,
         features: Container[str],
+        policy: PolicyCache,
     ) -> None:
+        self._policy = policy
         self._settings = settings
         self._catalog = catalog
         self._broker = broker
@@ -130,6 +133,7 @@ class RowLanes:
             # Reading a backlog never has to wait, and the other lanes share this loop.
             await asyncio.sleep(0)
             batch = await source.read(_BATCH)
+            await self._policy.refresh()
 
     async def _handle(
         self, batch: Sequence[Record], queue: TriggerQueue[_Match], flood: FloodDetector | None, share: float
@@ -140,6 +144,8 @@ class RowLanes:
                 message = decode_rows(record.value)
             except BadInput as error:
                 pending.dead.append(self._dead_letters.of_record(record, failure(error.code, error.message)))
+                continue
+            if self._dead_letters.drops(message.workspace, record.timestamp_ms):
                 continue
             count = 1 if message.rows is None else len(message.rows)
             at = record.timestamp_ms if record.timestamp_ms > 0 else now

@@ -103,7 +103,8 @@ class TopicLane:
                 (listener, value), record, workspace = entry.item, entry.record, entry.request.owner
                 identity = entry.request.result
                 if isinstance(why := identity or value, Failure):
-                    headers = None if listener is None else {records.WORKFLOW: listener.workflow.encode()}
+                    names = {records.WORKFLOW: listener and listener.workflow, records.WORKSPACE: workspace}
+                    headers = {header: name.encode() for header, name in names.items() if name}
                     work.append((stand_in, self._dead_letters.of_record(record, why, headers)))
                 elif listener is not None and isinstance(value, bytes):
                     workflow, name = listener.workflow, identity and identity[1]

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.broker.ports import Source
+from headrace.broker.ports import ForwardingSource, Source
 from headrace.broker.prefetch import weight
 from headrace.engine.rules.functions import DecodeCall, IdentifyCall
 from headrace.fleet.isolation.sandbox import Sandbox
-from headrace.fleet.runtime.holding import ForwardingSource, HoldingSource, position_of
+from headrace.fleet.runtime.holding import HoldingSource, position_of
 from headrace.fleet.triggers.trigger_queue import MAX_ENTRIES, QueuedItem, TriggerQueue
 from headrace.model.errors import BadInput
 from headrace.model.messages import decode_value

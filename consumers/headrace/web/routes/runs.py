@@ -15,6 +15,7 @@ from headrace.client.repair import Rerun, fork, restart
 from headrace.client.retry import retry
 from headrace.client.run_detail import UnreadMail
 from headrace.client.timeline import Span
+from headrace.model.encrypted import shown_json
 from headrace.model.errors import Code
 from headrace.model.features import Feature
 from headrace.model.messages import Start, Tags
@@ -213,5 +214,5 @@ async def _ended(request: ApiRequest, key: str, wait: float) -> Head | None:
 
 async def _run(request: ApiRequest, head: Head) -> Run:
     ending = await request.connection.store.journal.ending(head.key) if head.status is Status.COMPLETED else None
-    run = await describe_fully(request.connection.store, head, Raw(head.input))
+    run = await describe_fully(request.connection.store, head, Raw(shown_json(head.input)))
     return Run(**vars(run), result=ending.result if ending else Raw(NULL))
