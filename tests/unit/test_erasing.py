@@ -217,6 +217,7 @@ def test_erasing_leaves_only_a_tombstone_and_nothing_comes_back(settings):
         assert kit._world.call(Keys(kit._connection.store.database).ever_made())
         if settings:
             assert holding(MARKER, kit.dead_letters) == []
+            assert "data_keys" in {collection for collection, _ in its(documents_in(kit))}
 
 
 def test_a_worker_finishes_an_erasure_that_was_cut_off(kit):

@@ -35,7 +35,7 @@ class Keyring:
         self._keys: dict[str, bytes] = {}
         self._encrypters: dict[str, Encrypter] = {}
         self._ciphers: dict[bytes, AESGCM] = {}
-        self._check_at = 0.0
+        self._check_at = float("-inf")
         self._checking = asyncio.Lock()
 
     async def encrypters(self, scopes: Collection[str]) -> Mapping[str, Encrypter]:
