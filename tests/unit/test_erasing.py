@@ -199,7 +199,7 @@ def test_erasing_leaves_only_a_tombstone_and_nothing_comes_back(settings):
         assert client.workspaces.erase(name, progress=removed.append).erased
         assert sum(removed) > 15
         deliver_again(kit, sent)
-        with pytest.raises(headrace.RunFailed, match="WORKSPACE_CLOSED"):
+        with pytest.raises(headrace.Refused if settings else headrace.RunFailed, match="is closed until"):
             client.start("quick", workspace=name).result()
         assert [each["_id"] for _, each in its(documents_in(kit))] == ["erased/gone%2Fé"]
         assert client.workspaces.erase(name).erased

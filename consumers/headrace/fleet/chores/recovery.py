@@ -1,9 +1,7 @@
 """Keeping heads and owners in agreement: this worker's own, and those of workers that have died."""
 
-import asyncio
-
 from headrace.engine.rules.delivery import QUARANTINE_FROM
-from headrace.fleet.runs.direct import DirectRuns
+from headrace.fleet.runs.orphans import Orphans
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
@@ -19,9 +17,6 @@ from headrace.store.workers import shared_features
 _FULL_LOOK_MS = 3000
 # Younger runs are not checked for mail: most are about to be unclaimed, which finds their mail too.
 _YOUNG_MS = 250
-# How long, and how often, a worker looks for room for a dead one's runs.
-_ORPHANS_MS = 2000
-_ROOM_SECONDS = 0.01
 
 
 class Recovery:
@@ -32,14 +27,14 @@ class Recovery:
         metrics: Metrics,
         delivery: DeliverySettings,
         runs: OwnedRuns,
-        direct: DirectRuns,
+        orphans: Orphans,
     ) -> None:
         self._store = store
         self._lease = lease
         self._metrics = metrics
         self._delivery = delivery
         self._runs = runs
-        self._direct = direct
+        self._orphans = orphans
         self._strays: dict[str, int] = {}
         self._looked_at = 0
         self._lapses = 0
@@ -144,15 +139,4 @@ class Recovery:
         elif count:
             self._metrics.recovered.inc(count)
             log.warning("worker.recovered", worker=owner, runs=count)
-            await self._claim_orphans(orphans)
-
-    async def _claim_orphans(self, keys: list[str]) -> None:
-        """Take them past any backlog, as room comes. They are due meanwhile, so any that are left go by their lanes."""
-        found, _ = await self._store.heads.read(keys) if keys else ({}, [])
-        left = [head for head in found.values() if self._direct.would_claim(head)]
-        until = self._store.now() + _ORPHANS_MS
-        while left and self._store.now() < until:
-            await self._direct.claim_orphans(left)
-            # A claim changes the copy that it was made with, whether it wins or not.
-            if left := [head for head in left if head.owner is None]:
-                await asyncio.sleep(_ROOM_SECONDS)
+            await self._orphans.take(orphans)

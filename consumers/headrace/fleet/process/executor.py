@@ -24,6 +24,7 @@ from headrace.fleet.runs.claims import Claimer
 from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane, MakeThreads
+from headrace.fleet.runs.orphans import Orphans
 from headrace.fleet.runs.owned import MakeExecution, OwnedRuns
 from headrace.fleet.runs.users_logs import follow_users_logs
 from headrace.fleet.runtime.chore_share import ChoreShare
@@ -123,7 +124,8 @@ class Executor:
             log_completions=log_completions,
         )
         self.claimer: Claimer = Claimer(store, lease, policy, self.runs, resumes)
-        self.recovery = Recovery(store, lease, metrics, settings.delivery, self.runs, direct)
+        self.orphans = Orphans(store, catalog, self.runs, self.claimer)
+        self.recovery = Recovery(store, lease, metrics, settings.delivery, self.runs, self.orphans)
 
         self._weights = Weights()
         self._shares = Shares(settings.lane_share, policy.is_tenant)

@@ -247,6 +247,7 @@ class Worker:
             self._lanes.append(lane)
             if topic is None:
                 executor.direct.serve(lane)
+                executor.orphans.serve(lane, suspects.offer if suspects else None)
         self._keep_reading(name, source, intake.storing, intake.run)
 
     def _reread(self, name: str, source: Source) -> RereadSource:

@@ -112,21 +112,12 @@ class DirectRuns:
     async def claim(
         self, heads: Sequence[Head], *, asked: Collection[str] = (), forced: Collection[str] = ()
     ) -> Collection[str]:
-        won = await self._claim(
-            [head for head in heads if head.key in forced or self.may_claim(head.lane)], asked, forced
-        )
-        self._handovers.labels("woken").inc(len(won))
-        return won
-
-    async def claim_orphans(self, heads: Sequence[Head]) -> None:
-        """Claim those of a dead worker's runs that there is room for, whatever is queued."""
-        self._handovers.labels("orphan").inc(len(await self._claim(heads, (), ())))
-
-    async def _claim(self, heads: Sequence[Head], asked: Collection[str], forced: Collection[str]) -> set[str]:
+        heads = [head for head in heads if head.key in forced or self.may_claim(head.lane)]
         won: set[str] = set()
         for name, members in grouped((head.lane, head) for head in heads if self.would_claim(head)).items():
             wanted = [(head, room[1]) for head in members if (room := self._room_for(head, head.key in forced))]
             won.update(await self._claimer().claim(self._lanes[name], wanted, asked))
+        self._handovers.labels("woken").inc(len(won))
         return won
 
     def _room_for(self, head: Head, slotless: bool = False) -> tuple[Lane, Reservation] | None:

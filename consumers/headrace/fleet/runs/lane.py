@@ -26,6 +26,12 @@ class _Returning(NamedTuple):
     go_on: Callable[[], None]
 
 
+class _Orphan(NamedTuple):
+    workflow: str
+    size_bytes: int
+    granted: Callable[[Reservation], None]
+
+
 class Lane:
     def __init__(
         self,
@@ -52,6 +58,8 @@ class Lane:
         self._tasks = tasks
         # By workspace, the staying runs that have steps to start and wait for a slot.
         self._returning: dict[str, dict[Reservation, _Returning]] = {}
+        # By workspace, a dead worker's runs that wait for room.
+        self._orphans: dict[str, deque[_Orphan]] = {}
         self._watching = False
         # Runs that wait in their slots because too many stay, oldest first. Some may have gone on since.
         self._idle: deque[tuple[str, Reservation]] = deque(maxlen=settings.max_in_flight)
@@ -75,7 +83,7 @@ class Lane:
 
     def admit(self, workspace: str, workflow: str, size_bytes: int, now: int) -> Reservation | Verdict:
         """A reservation for a run of that size, or else the reason that there is none."""
-        if self._returning:
+        if self._watching:
             self._let_back(now)
         verdict = self.capacity.judge(workspace, now, size_bytes)
         if verdict is TAKE:
@@ -86,7 +94,7 @@ class Lane:
 
     def take_free_room(self, workspace: str, workflow: str, size_bytes: int, now: int) -> Reservation | None:
         """A reservation for a run that has another way in, if there is room for it at once."""
-        if self._returning:
+        if self._watching:
             self._let_back(now)
         has_room = self.capacity.has_room(workspace, now, size_bytes)
         return self.reserve(workspace, workflow, size_bytes) if has_room else None
@@ -127,14 +135,24 @@ class Lane:
             reservation.take_slot(weight)
             return True
         self._returning.setdefault(workspace, {})[reservation] = _Returning(weight, go_on)
+        self._watch()
+        return False
+
+    def reserve_first(
+        self, workspace: str, workflow: str, size_bytes: int, granted: Callable[[Reservation], None]
+    ) -> None:
+        """Call `granted` with the workspace's next room, ahead of any message."""
+        self._orphans.setdefault(workspace, deque()).append(_Orphan(workflow, size_bytes, granted))
+        self._watch()
+
+    def _watch(self) -> None:
         if not self._watching:
             self._watching = True
             self._tasks.spawn(self._watch_for_room(), essential=True)
-        return False
 
     async def _watch_for_room(self) -> None:
         self._let_back(self._now())
-        while self._returning:
+        while self._returning or self._orphans:
             await wait_for_event(self.eased, _RECHECK_SECONDS)
             self._let_back(self._now())
         self._watching = False
@@ -151,6 +169,12 @@ class Lane:
                 del waiting[reservation]
             if not waiting:
                 del self._returning[workspace]
+        for workspace, orphans in list(self._orphans.items()):
+            while orphans and self.capacity.has_room(workspace, now, orphans[0].size_bytes):
+                orphan = orphans.popleft()
+                orphan.granted(self.reserve(workspace, orphan.workflow, orphan.size_bytes))
+            if not orphans:
+                del self._orphans[workspace]
         if granted:
             self._tasks.later(0, partial(_call_all, granted))
 
