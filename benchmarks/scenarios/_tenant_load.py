@@ -9,6 +9,7 @@ from confluent_kafka import Producer
 
 from benchmarks.processes import BenchmarkError, Child, Meter, frozen
 from benchmarks.services import Namespace, Services
+from headrace.model.records import Outgoing
 from headrace.model.runs import order_at
 from headrace.model.topics import MAIN
 
@@ -17,6 +18,14 @@ _PATIENCE_SECONDS = 300
 
 def limits(rate: str) -> dict[str, str]:
     return {"HEADRACE_THROTTLE__SOFT": rate, "HEADRACE_THROTTLE__HARD": rate}
+
+
+def _produce(on: Services, space: Namespace, starts: list[Outgoing]) -> None:
+    producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers})
+    for start in starts:
+        producer.produce(space.prefix + start.lane, start.value, start.key)
+    if producer.flush(60):
+        raise BenchmarkError("Kafka did not take the whole backlog")
 
 
 def drain(
@@ -31,23 +40,23 @@ def drain(
     first: int | None = None,
     before: Callable[[], None] = lambda: None,
     extra: Callable[[int], dict[str, Any]] = lambda _: {},
+    send: Callable[[list[Outgoing]], None] | None = None,
 ) -> dict[str, Any]:
     """Workspaces are interleaved, so that every batch has as many as it can.
 
     Run ids count on from `first`, or from those stored. `before` is called while the worker is suspended.
-    `extra` gives further fields of a start, from its number.
+    `extra` gives further fields of a start, from its number. `send` takes the place of a plain producer.
     """
     first, sent_at = space.database.runs.estimated_document_count() if first is None else first, time.time()
     meter = Meter({"worker": [child.pid], **on.components})
-    producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers})
     with frozen([child.pid]):
         before()
+        starts = []
         for number in range(first, first + runs):
             start = {"workspace": f"w{number % workspaces}", "run_id": f"{number:08}"}
             start_json = msgspec.json.encode({**start, "workflow": workflow, "input": input, **extra(number)})
-            producer.produce(space.prefix + MAIN, start_json, f"{number // 7}")
-        if producer.flush(60):
-            raise BenchmarkError("Kafka did not take the whole backlog")
+            starts.append(Outgoing(MAIN, b"%d" % (number // 7), start_json))
+        send(starts) if send else _produce(on, space, starts)
         meter.__enter__()  # The clock starts before the worker does.
         began_ms = time.time() * 1000
     # A count costs as much as there is to count, so it waits until each partition's last run is likely to be stored.

@@ -1,10 +1,14 @@
 """What optional features cost of the three-step rate, each beside plain runs."""
 
+import asyncio
+import base64
+import os
 import statistics
 from argparse import ArgumentParser
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import headrace
@@ -13,9 +17,14 @@ from benchmarks.results import Results
 from benchmarks.scenarios._tenant_app import APP
 from benchmarks.scenarios._tenant_load import drain, limits
 from benchmarks.services import Namespace, namespace, services, worker
+from headrace.client.connection import Connection
+from headrace.model.encrypted import is_encrypted
+from headrace.model.records import Outgoing
+from headrace.model.settings import Settings, load_settings
 
 _WORKSPACES = 20
 _PLAIN = "plain"
+_KEY = base64.b64encode(os.urandom(32)).decode()
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,31 @@ def _are_in_no_tag_index(space: Namespace, client: headrace.Client, total: int) 
     return not any(space.database.runs.count_documents({}, hint=index) for index in ("tagged", "tagged_in"))
 
 
+def _are_encrypted(space: Namespace, client: headrace.Client, total: int) -> bool:
+    heads, pages = space.database.runs.find({}, {"input": 1}), space.database.journal.find({}, {"entries": 1})
+    stored = [*(head["input"] for head in heads), *(page["entries"] for page in pages)]
+    return len(stored) >= 4 * total and all(map(is_encrypted, stored))
+
+
+def _send(settings: Settings, starts: list[Outgoing]) -> None:
+    """As a client does, so that starts are encrypted where the settings say so."""
+
+    async def send() -> None:
+        connection = Connection.to(settings)
+        try:
+            await connection.send(starts)
+        finally:
+            await connection.close()
+
+    asyncio.run(send())
+
+
 VARIANTS = {
     _PLAIN: Variant(check=_are_in_no_tag_index),
     "tags": Variant(20, extra=_two_tags, check=_are_tagged),
+    "encryption": Variant(
+        15, {"HEADRACE_ENCRYPTION__KEYS": _KEY}, {"encryption": {"keys": [_KEY]}}, check=_are_encrypted
+    ),
 }
 
 
@@ -72,9 +103,18 @@ def run(results: Results, variants: list[str], runs: int, repeats: int) -> None:
         }
 
         def sample(name: str, size: int) -> dict[str, Any]:
+            send = partial(_send, load_settings(**spaces[name].settings, **chosen[name].settings))
             extra = chosen[name].extra
             return drain(
-                on, spaces[name], workers[name], "three_steps", 0, runs=size, workspaces=_WORKSPACES, extra=extra
+                on,
+                spaces[name],
+                workers[name],
+                "three_steps",
+                0,
+                runs=size,
+                workspaces=_WORKSPACES,
+                extra=extra,
+                send=send,
             )
 
         # The order alternates, so that none always follows the same one's checkpoint.

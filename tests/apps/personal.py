@@ -1,11 +1,13 @@
 """Workflows that put their input into every kind of payload, for tests of encrypting and erasing."""
 
+import os
 from datetime import timedelta
 
 from pydantic import BaseModel, SecretStr
 
 import headrace
 
+PREFIX = os.environ.get("HEADRACE_KAFKA__TOPIC_PREFIX", "")
 app = headrace.App()
 
 
@@ -78,6 +80,15 @@ async def ticking(ctx: headrace.Context, text: str) -> None:
 @app.workflow(trigger=headrace.OnRow("people"))
 async def on_person(ctx: headrace.Context, change: headrace.RowChange) -> str:
     return await ctx.step(echo, change.row["name"])
+
+
+def workspace_of(record: headrace.TopicRecord) -> str:
+    return record.value["workspace"]
+
+
+@app.workflow(trigger=headrace.OnTopic(f"{PREFIX}theirs", workspace=workspace_of, start="earliest"))
+async def on_record(ctx: headrace.Context, value: dict) -> str:
+    return await ctx.step(echo, value["text"])
 
 
 @app.entity
