@@ -1,6 +1,7 @@
 """A fleet's stored documents and unread messages, as one file."""
 
 import asyncio
+import base64
 from pathlib import Path
 
 from bson import json_util
@@ -15,6 +16,8 @@ from headrace.store.schema import COLLECTIONS, LAPSING, grouped
 APP = "tests.formats.app:app"
 WORKSPACE = "acme"
 EVENT_TIME_MS = 1_700_000_000_000
+KEYS = {"keys": [base64.b64encode(b"not a secret, and for tests only").decode()]}
+_ANY_BYTES = "surrogateescape"
 DIRECTORY = Path(__file__).parent
 
 
@@ -60,7 +63,12 @@ async def _unread(settings):
             if record.offset in unread[record.partition]:
                 headers = {name: value.decode() for name, value in (record.headers or {}).items()}
                 lines.append(
-                    {"lane": lane, "key": record.key.decode(), "value": record.value.decode(), "headers": headers}
+                    {
+                        "lane": lane,
+                        "key": record.key.decode(),
+                        "value": record.value.decode(errors=_ANY_BYTES),
+                        "headers": headers,
+                    }
                 )
     await broker.close()
     return lines
@@ -72,7 +80,7 @@ async def _send(settings, lines):
     for line in lines:
         headers = {name: value.encode() for name, value in line["headers"].items()}
         (sent,) = await broker.send(
-            [Outgoing(line["lane"], line["key"].encode(), line["value"].encode(), headers or None)]
+            [Outgoing(line["lane"], line["key"].encode(), line["value"].encode(errors=_ANY_BYTES), headers or None)]
         )
         assert isinstance(sent, Position), sent
     await broker.close()

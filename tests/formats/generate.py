@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from headrace import Client, Cron
 from headrace.broker.kafka import KafkaBroker
 from headrace.model.records import Outgoing
 from headrace.model.runs import STORED_FORMAT
@@ -23,6 +24,7 @@ from tests.formats.signal_forms import signal_forms, use_the_signal_forms
 from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
 from tests.support import wait_for
 from tests.support.fleet import Fleet
+from tests.support.processes import changed
 from tests.support.services import named_services, scratch_settings
 
 
@@ -121,6 +123,38 @@ def leave_forks_at_every_stage(fleet, tenant):
     origin.restart(run_id="restarted")
 
 
+def leave_encrypted_runs(fleet, tenant):
+    settings = changed(fleet.settings, encryption=fixture.KEYS)
+    worker = fleet.start(fixture.APP, encryption=fixture.KEYS, **PATIENT)
+    with Client(settings) as tenant.client:
+        tenant.start("plain", "stored", run_id="completed").result(60)
+        cancelled = tenant.start("listening", run_id="cancelled")
+        for run in (cancelled, tenant.start("listening", run_id="listening")):
+            reach(run, "WAITING")
+        cancelled.cancel()
+        reach(cancelled, "CANCELLED")
+        tenant.start("Basket", run_id="entity").update("add", "saved", id="answered")
+        tenant.run("unborn").signal("go", "unread")
+        wait_for(lambda: tenant.database.mail.find_one({"run": f"{tenant.name}/unborn"}))
+        tenant.client.locks.set("outside", "its value", ttl=None, workspace=tenant.name)
+        tenant.client.schedules.set("plain", Cron("0 0 1 1 *", input="scheduled", workspace=tenant.name))
+        worker.kill()
+        tenant.start("plain", "queued", run_id="queued")
+        tenant.run("listening").signal("go", "queued")
+
+
+def leave_tombstones_and_a_rule(fleet, tenant):
+    worker, client = fleet.start(fixture.APP, **PATIENT), tenant.client
+    deleted = tenant.start("plain", "deleted", run_id="deleted")
+    for run in (deleted, client.start("plain", workspace="erased"), client.start("plain", workspace="half erased")):
+        run.result(60)
+    deleted.delete()
+    client.retention.set("365000d", workspace=tenant.name, workflow="plain")
+    client.workspaces.erase("erased")
+    worker.kill()
+    client.workspaces.erase("half erased", wait=False)
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
@@ -128,6 +162,8 @@ FIXTURES = {
     "format-1-shortcuts": leave_a_free_lock_and_a_lease,
     "format-1-types": leave_values_with_their_types,
     "format-1-reruns": leave_forks_at_every_stage,
+    "format-1-encrypted": leave_encrypted_runs,
+    "format-1-erased": leave_tombstones_and_a_rule,
 }
 
 
