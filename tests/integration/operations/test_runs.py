@@ -43,7 +43,8 @@ def test_the_timeline_keeps_each_failed_attempt_across_a_retry(shared, client, c
     shared.ledger.open_gate(workspace)
     command("runs", "retry", "a", "-w", workspace)
     assert run.result(30) == "through"
-    step, retry = command("runs", "show", "a", "-w", workspace, "--json").json()["timeline"]
+    spans = command("runs", "show", "a", "-w", workspace, "--json").json()["timeline"]
+    step, retry = (span for span in spans if span["kind"] != "queued")
     assert (step["status"], step["attempts"], retry["kind"]) == ("completed", 3, "retry")
     assert [(each["attempt"], each["error"]["type"]) for each in step["failures"]] == [
         (n, "ValueError") for n in (1, 2)

@@ -15,7 +15,7 @@ def test_a_start_can_wait_for_its_result(api):
     response = api.post("/workspaces/acme/runs?wait=60", json={"workflow": "fulfil", "input": {"total": 3}})
     assert (response.status_code, response.json()["status"], response.json()["result"]) == (200, "COMPLETED", "shipped")
     timeline = api.get(run_path("acme", response.json()["run_id"]) + "/timeline").json()
-    assert {span["name"] for span in timeline["spans"]} == {"price", "reserve", "charge"}
+    assert {span["name"] for span in timeline["spans"] if span["kind"] != "queued"} == {"price", "reserve", "charge"}
     assert [child["workflow"] for child in timeline["children"]] == ["reserve"]
 
 
