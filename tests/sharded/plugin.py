@@ -12,6 +12,7 @@ REPLICA_SET_ONLY = (
     "test_status_and_a_conflicting_index",
     "test_commands_are_durable_few_and_read_only_what_they_need",
     "test_no_query_scans_or_reads_far_more_than_it_gives",
+    "test_finding_by_tag_reads_a_bounded_part_of_the_store",
 )
 
 

@@ -115,20 +115,22 @@ def test_what_cannot_go_back_is_refused_with_the_reason(shared, client, on, work
 def test_a_filter_fills_its_pages_from_the_whole_topic_and_a_redrive_keeps_to_its_count(settings, connect):
     on = connect(settings)
     on.call(on.connection.broker.ensure_topics())
-    now = on.connection.store.now() - 60_000
 
     def send(numbers, code):
         headers = {records.ERROR_CODE: code.encode()}
-        on.call(on.connection.send([Outgoing(DEAD_LETTER, b"%d" % n, b"%d" % n, headers, now + n) for n in numbers]))
+        on.call(on.connection.send([Outgoing(DEAD_LETTER, b"%d" % n, b"%d" % n, headers) for n in numbers]))
 
-    send(range(7), "INVALID_JSON")
+    for number in range(7):
+        send([number], "INVALID_JSON")
     send(range(7, 2500 * len(on.call(on.connection.kafka.offsets(DEAD_LETTER)))), "STEP_FAILED")
     pages, cursor = [], None
     while cursor or not pages:
         page = on.call(on.dead_letters.list(code=" invalid_json", limit=3, cursor=cursor))
-        pages.append([letter.value for letter in page.items])
+        pages.append(page.items)
         cursor = page.cursor
-    assert pages == [["6", "5", "4"], ["3", "2", "1"], ["0"]]
+    found = [letter for page in pages for letter in page]
+    assert ([len(page) for page in pages], sorted(letter.value for letter in found)) == ([3, 3, 1], list("0123456"))
+    assert found == sorted(found, key=lambda letter: letter.at, reverse=True)
     assert on.call(on.dead_letters.list(workspace="nobody")) == Page([], None)
 
     counted = on.call(on.dead_letters.count(code="INVALID_JSON"))
