@@ -68,6 +68,20 @@ def test_a_marker_in_every_kind_of_payload_is_found_only_with_encryption_off(kit
     }
 
 
+def test_an_error_that_a_parked_run_quotes_is_encrypted(kit):
+    run, unfitting = kit.client.start(apps.waiting, MARKER), headrace.App()
+
+    @unfitting.workflow
+    async def waiting(ctx, text):
+        raise ValueError(text)
+
+    kit.deploy(unfitting)
+    run.signal("go")
+    assert MARKER in run.describe().waiting_for
+    assert client_with(kit).run(run.id).describe().waiting_for == HIDDEN
+    assert holding(MARKER, documents_in(kit)) == []
+
+
 def test_each_workspace_has_a_key_of_its_own_even_when_their_runs_fail_alike(kit):
     runs = [kit.client.start(apps.failing, "x", workspace=name) for name in ("a", "a/b", "b")]
     kit.skip(1)

@@ -11,7 +11,7 @@ import msgspec
 from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
-from headrace.model.encrypted import KeyMissing
+from headrace.model.encrypted import KeyMissing, shown_text
 from headrace.model.runs import Failure, Head, Ongoing, Status, without_traceback
 from headrace.model.tags import from_stored
 from headrace.store.store import Store
@@ -123,4 +123,4 @@ def _waiting_for(head: Head) -> str | None:
     if head.status is Status.ENQUEUED:
         where = f"quarantine on {head.lane}" if is_suspect(head.attempt) else head.lane
         return f"its turn on {where}: " + (f"queued on partition {head.sent.partition}" if head.sent else "due")
-    return head.waiting_for if head.status in (Status.WAITING, Status.RUNNING) else None
+    return shown_text(head.waiting_for) if head.status in (Status.WAITING, Status.RUNNING) else None

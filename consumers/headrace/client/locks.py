@@ -13,6 +13,7 @@ from headrace.client.description import as_datetime
 from headrace.client.results import Page, check_limit, from_cursor, to_cursor
 from headrace.engine.rules.locks import live_holders, next_fence
 from headrace.model.durations import Duration, to_ms
+from headrace.model.encrypted import shown_text
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.locks import Holder, LockState
 from headrace.model.messages import DEFAULT_WORKSPACE
@@ -157,7 +158,7 @@ class AsyncLocks:
         holders = []
         for each in live:
             head = heads.get(runs.get(each.ticket, ""), {})
-            about = (each.run_id, head.get("workflow"), head.get("phase"), each.value)
+            about = (each.run_id, head.get("workflow"), head.get("phase"), shown_text(each.value))
             holders.append(LockHolder(each.fence, as_datetime(each.since), as_datetime(each.until), *about))
         return LockInfo(workspace, key, holders, waiters[:_WAITERS_SHOWN], waiting) if holders or waiters else None
 
@@ -186,4 +187,6 @@ def _lock_id(workspace: str, key: str) -> str:
 
 
 def _by(holder: Holder) -> str:
-    return f"by the run {holder.run_id}" if holder.run_id else f"from outside, with the value {holder.value}"
+    return (
+        f"by the run {holder.run_id}" if holder.run_id else f"from outside, with the value {shown_text(holder.value)}"
+    )

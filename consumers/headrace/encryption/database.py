@@ -1,9 +1,6 @@
 """A database that encrypts the fields which hold payloads or error text. `_FIELDS` lists them all."""
 
-import base64
-import binascii
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,15 +8,13 @@ from msgspec import Raw
 
 from headrace.encryption.ciphers import Encrypter
 from headrace.encryption.keyring import Keyring
-from headrace.model.encrypted import HIDDEN, MARK, is_encrypted
+from headrace.model.encrypted import AWAITS_KEY, HIDDEN, MARK, as_text, from_text, is_encrypted
 from headrace.model.payloads import NULL
 from headrace.store.database import Database, Document, Filter, Inserted, Update
 from headrace.store.schema import JOURNAL, LOCKS, MAIL, RUNS, SCHEDULES, grouped
 
 # The parts of an error that stay readable. Runs are found by the code.
 _ERROR_IDS = ("code", "type")
-# A lock's value stays text, so that a worker with no key can write the lock back.
-_TEXT_MARK = "\uffff"
 
 # What was read, and what to do with it once it is decrypted.
 _Found = tuple[bytes, Callable[[bytes], None]]
@@ -88,30 +83,44 @@ def _find_error(document: Document, name: str) -> Iterator[_Found]:
 
 
 def _encrypt_holders(document: Document, name: str, encrypt: Encrypter) -> None:
-    document[name] = [
-        {**holder, "value": _TEXT_MARK + base64.b64encode(encrypt(holder["value"].encode())).decode()}
-        if holder.get("value") and _encrypted_value(holder) is None
-        else holder
-        for holder in document[name]
-    ]
+    document[name] = list(map(dict, document[name]))
+    for holder in document[name]:
+        _encrypt_text(holder, "value", encrypt)
 
 
 def _find_holders(document: Document, name: str) -> Iterator[_Found]:
     for holder in document[name] if isinstance(document[name], list) else ():
-        if (data := _encrypted_value(holder)) is not None:
-            yield data, lambda plain, holder=holder: holder.update(value=plain.decode())  # type: ignore[misc]
+        if isinstance(holder, dict):
+            yield from _find_text(holder, "value")
 
 
-def _encrypted_value(holder: object) -> bytes | None:
-    if isinstance(holder, dict) and isinstance(text := holder.get("value"), str) and text.startswith(_TEXT_MARK):
-        with suppress(binascii.Error, ValueError):
-            return data if (data := base64.b64decode(text[1:])).startswith(MARK) else None
-    return None
+def _encrypt_why_parked(document: Document, name: str, encrypt: Encrypter) -> None:
+    """Only this reason to wait can quote an error. One that asks for a key must be readable without it."""
+    if document.get("waiting_for") != AWAITS_KEY:
+        _encrypt_text(document, "waiting_for", encrypt)
+
+
+def _find_why_parked(document: Document, name: str) -> Iterator[_Found]:
+    return _find_text(document, "waiting_for")
+
+
+def _encrypt_text(document: Document, name: str, encrypt: Encrypter) -> None:
+    if document.get(name) and from_text(document[name]) is None:
+        document[name] = as_text(encrypt(document[name].encode()))
+
+
+def _find_text(document: Document, name: str) -> Iterator[_Found]:
+    if (data := from_text(document.get(name))) is not None:
+        yield data, lambda plain: document.update({name: plain.decode()})
 
 
 _BYTES = _Field(_encrypt_bytes, _find_bytes)
 _FIELDS: dict[str, dict[str, _Field]] = {
-    RUNS: {"input": _Field(_encrypt_input, _find_input), "error": _Field(_encrypt_error, _find_error)},
+    RUNS: {
+        "input": _Field(_encrypt_input, _find_input),
+        "error": _Field(_encrypt_error, _find_error),
+        "parked": _Field(_encrypt_why_parked, _find_why_parked),
+    },
     JOURNAL: {"entries": _BYTES},
     MAIL: {"letter": _BYTES, "answer": _BYTES},
     SCHEDULES: {"plan": _Field(_encrypt_plan, _find_plan)},

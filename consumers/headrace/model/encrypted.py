@@ -1,9 +1,13 @@
 """Telling encrypted data from plain, which even a process with no keys must do."""
 
+import base64
+from contextlib import suppress
+
 from headrace.model.errors import Unavailable
 
 # No UTF-8 has the first byte, so the mark may also follow readable JSON. The second is the form's number.
 MARK = b"\xff\x01"
+_TEXT_MARK = "\uffff"
 # What is shown for a value or a text that cannot be decrypted.
 HIDDEN = "(encrypted)"
 AWAITS_KEY = "a worker whose `encryption.keys` can decrypt it"
@@ -37,3 +41,19 @@ def split(data: bytes) -> tuple[bytes, bytes]:
     """The readable JSON, if any, and the encrypted rest."""
     readable, mark, rest = data.partition(MARK)
     return readable, mark + rest
+
+
+def as_text(data: bytes) -> str:
+    """The form for a field that must stay text, so that a process with no key can decode its document."""
+    return _TEXT_MARK + base64.b64encode(data).decode()
+
+
+def from_text(text: object) -> bytes | None:
+    if isinstance(text, str) and text.startswith(_TEXT_MARK):
+        with suppress(ValueError):
+            return data if (data := base64.b64decode(text[1:])).startswith(MARK) else None
+    return None
+
+
+def shown_text(text: str | None) -> str | None:
+    return text if from_text(text) is None else HIDDEN
