@@ -182,3 +182,13 @@ def blocked_for(seconds):
 )
 def test_what_has_stopped_inside_a_worker(news, expected):
     assert said(judge_stoppages([replace(beats()[0], **news)], Settings())) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "lacking"),
+    [(["", ""], None), (["ab", "ba"], None), (["a", "ab"], None), (["a", ""], 1), (["a", "ba"], 1), (["a", "b"], 2)],
+)
+def test_workers_that_lack_anothers_first_key_are_counted(keys, lacking):
+    beats = [Heartbeat(id="w", expires=0, master_keys=tuple(each)) for each in keys]
+    findings = [each.message[:6] for each in health.judge_workers(beats, Settings()) if each.check == "encryption"]
+    assert findings == ([f"{lacking} of 2"] if lacking else [])

@@ -163,6 +163,13 @@ def test_a_bad_rule_is_refused(kit, keep, where, cause):
     assert kit.client.retention.show().rules == []
 
 
+def test_a_rule_for_a_misspelt_workflow_gets_a_warning(kit, caplog):
+    kit.client.retention.set("1d", workflow="quick")
+    assert "No worker" not in caplog.text
+    kit.client.retention.set("1d", workflow="qick")
+    assert "No worker has had a workflow named 'qick'" in caplog.text
+
+
 def test_every_collection_is_erased_or_holds_nothing_of_a_workspace():
     erased = {collection for collection, _, _ in workspace_data._places("w")}
     assert sorted([*erased, *workspace_data.OF_THE_FLEET]) == sorted(schema.COLLECTIONS)

@@ -275,7 +275,9 @@ def _print_one(verb: str, dry_run: bool, json: bool) -> None:
 
 
 def _no_such_run(run: str, workspace: str) -> Refused:
-    return Refused(f"The workspace {workspace} has no run {run}: check --workspace, or it is still in Kafka.")
+    return Refused(
+        f"The workspace {workspace} has no run {run}: check --workspace; or it is still in Kafka, or deleted."
+    )
 
 
 def _target(run: str | None, every: bool, where: RunFilter) -> RunFilter:

@@ -33,7 +33,8 @@ def erase(
 ) -> None:
     """Stop a workspace's runs, remove all that it has for good, and keep it closed. It is safe to repeat."""
     with session(config) as on:
-        runs = on.call(on.workspaces.describe(name)).runs_left
+        before = on.call(on.workspaces.describe(name))
+        runs = before.runs_left
         what = f"the workspace {name!r}, with {counted(runs, 'run')}{' or more' if runs >= 100_000 else ''}"
         if not yes:
             if not sys.stdin.isatty():
@@ -41,6 +42,8 @@ def erase(
             if typer.prompt(visible(f"This erases {what}, for good. Type its name"), err=True).strip() != name.strip():
                 raise Refused("That is not its name, so nothing was done")
         print_note(f"Erasing {what}")
+        if not runs and not before.closed:
+            print_note("It has no runs. If you expected some, check its name against `headrace limits show`")
         removed = 0
         with progress_bar("erase", runs if runs < 100_000 else None) as advance:
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from headrace.client.blocking import Blocking, blocking
 from headrace.client.connection import Connection
+from headrace.client.filters import warn_of_padding
 from headrace.engine.rules.retention import ANY, RetentionRules
-from headrace.model.controls import RETENTION, retention_id
+from headrace.model.controls import RETENTION, retention_id, workflow_id
 from headrace.model.durations import DAY_MS, Duration, parse_duration, to_seconds
 from headrace.model.errors import BadInput, Code
 from headrace.model.features import Feature
+from headrace.model.notices import warn_once
 from headrace.model.payloads import check_name
 from headrace.sdk.app import workflow_name
 
@@ -75,6 +77,9 @@ class AsyncRetention:
         connection = self._connection
         await connection.require(Feature.ERASURE)
         await connection.prepare(None if workspace is None else check_name(workspace, "`workspace`"))
+        warn_of_padding([("`workspace`", workspace), ("`workflow`", name)])
+        if name is not None and seconds and not await connection.store.controls.get([workflow_id(name)]):
+            warn_once(f"No worker has had a workflow named {name!r}, so its rule of retention applies to nothing yet")
         await connection.store.controls.set({retention_id(workspace, name): {"keep_seconds": seconds}})
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from headrace.client.blocking import Blocking, blocking
 from headrace.client.connection import Connection
+from headrace.client.filters import warn_of_padding
 from headrace.client.results import Progress, no_progress
 from headrace.model.errors import Refused
 from headrace.model.features import Feature
@@ -51,6 +52,7 @@ class AsyncWorkspaces:
         """
         connection = self._connection
         check_name(workspace, "`workspace`")
+        warn_of_padding([("`workspace`", workspace)])
         await connection.require(Feature.ERASURE)
         await connection.prepare()
         erasure = await connection.store.erasures.close(workspace)

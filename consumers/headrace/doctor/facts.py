@@ -67,6 +67,8 @@ class Heartbeat(Struct, frozen=True):
     stuck: str | None = None
     faults: tuple[Fault, ...] = ()
     quarantine: QuarantineLoad = QuarantineLoad()
+    # The fingerprints of its `encryption.keys`.
+    master_keys: tuple[str, ...] = ()
 
 
 class BacklogReading(Struct, frozen=True):

@@ -49,7 +49,7 @@ def judge_backlog(reading: BacklogReading) -> Iterator[Finding]:
             break
     if reading.parked:
         listed = ", ".join(f"{count:,} of {workflow}" for workflow, count in reading.parked.items())
-        remedy = "Deploy a worker that has their workflow and version; `headrace runs show ID` gives the reason."
+        remedy = "Deploy a worker that has their workflow, version and key; `headrace runs show ID` gives the reason."
         yield Finding("error", "parked", f"Runs are parked for missing or changed code: {listed}.", remedy)
     if reading.paused:
         message = f"{reading.paused:,} runs are held because their workflow is paused or disabled."
@@ -59,6 +59,7 @@ def judge_backlog(reading: BacklogReading) -> Iterator[Finding]:
 def judge_workers(latest: Sequence[Heartbeat], settings: Settings) -> Iterator[Finding]:
     for beat in latest:
         yield from judge_clock(f"Worker {beat.pid} on {beat.host}", beat.clock_skew_ms)
+    yield from _judge_keys([beat for beat in latest if beat.role != "quarantine"])
     paced = [
         beat
         for beat in latest
@@ -69,6 +70,14 @@ def judge_workers(latest: Sequence[Heartbeat], settings: Settings) -> Iterator[F
         slowest = max(beat.commit_seconds for beat in paced)
         message = f"{len(paced)} of {len(latest)} workers have slowed their intake: commits take {slowest:.2f} s."
         yield Finding("warning", "intake", message, "They speed up by themselves once commits do.")
+
+
+def _judge_keys(workers: Sequence[Heartbeat]) -> Iterator[Finding]:
+    wrapping = {beat.master_keys[0] for beat in workers if beat.master_keys}
+    if lacking := [beat for beat in workers if not wrapping.issubset(beat.master_keys)]:
+        message = f"{len(lacking)} of {len(workers)} workers lack a key that others encrypt with, and park those runs."
+        remedy = "Give all of them the same encryption.keys; `headrace encryption status` shows who has which."
+        yield Finding("warning", "encryption", message, remedy)
 
 
 def judge_clock(machine: str, skew_ms: int) -> Iterator[Finding]:

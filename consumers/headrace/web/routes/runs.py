@@ -165,7 +165,7 @@ async def stored_head(request: ApiRequest, workspace: str, run_id: str) -> Head:
 
 def _found(head: Head | None, workspace: str, run_id: str) -> Head:
     if head is None:
-        detail = f"The workspace {workspace} has no run {run_id}. One that was just started may still be in Kafka"
+        detail = f"The workspace {workspace} has no run {run_id}. It may still be in Kafka, or have been deleted"
         raise ProblemError(404, Code.RUN_NOT_FOUND, detail)
     return head
 
