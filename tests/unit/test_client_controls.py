@@ -41,6 +41,9 @@ def test_a_limit_holds_runs_until_it_is_reset(kit):
     assert [run.result(60) for run in runs] == [0, 1, 2, 3, 4]
     with pytest.raises(BadInput, match="`soft`: 100 is not a rate"):
         limits.set("acme", soft=100)
+    for part in (limits, kit.client.workflows):
+        with pytest.raises(BadInput, match="`search` must be text"):
+            part.list(search=3)
 
 
 @pytest.mark.parametrize(("given", "other"), [("soft", "hard"), ("hard", "soft")])

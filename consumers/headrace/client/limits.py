@@ -10,7 +10,7 @@ from typing import Literal
 
 from headrace.client.connection import Connection
 from headrace.client.description import as_datetime
-from headrace.client.results import Page, check_limit, from_cursor, to_cursor
+from headrace.client.results import Page, check_limit, check_search, from_cursor, to_cursor
 from headrace.engine.rules.admission import Policy
 from headrace.model.controls import DEFAULTS, Control, limits_id
 from headrace.model.durations import UNLIMITED, parse_rate
@@ -143,6 +143,7 @@ class LimitOperations:
     ) -> Page[WorkspaceLimits]:
         """Every workspace that has a stored run or limits of its own: by name, or those with most held runs first."""
         check_limit(limit)
+        check_search(search)
         if sort == "held":
             return await self._by_held(search, cursor, limit)
         if sort != "name":

@@ -95,6 +95,11 @@ def check_limit(limit: int) -> int:
     return limit
 
 
+def check_search(search: str | None) -> None:
+    if search is not None and not isinstance(search, str):
+        raise BadInput(Code.INVALID_INPUT, f"`search` must be text, and not a {type(search).__name__}")
+
+
 def to_cursor(position: str) -> str:
     return base64.b16encode(position.encode()).decode().lower()
 

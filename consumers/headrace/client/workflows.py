@@ -16,6 +16,7 @@ from headrace.client.results import (
     Page,
     Progress,
     check_limit,
+    check_search,
     from_cursor,
     no_progress,
     to_cursor,
@@ -246,6 +247,7 @@ class WorkflowOperations:
         """List a page of workflows by name. `every_version` reads all open runs, however many there are."""
         if workspace is not None:
             check_name(workspace, "`workspace`")
+        check_search(search)
         after, limit = from_cursor(cursor or ""), check_limit(limit)
         stored, known = await asyncio.gather(
             self._listing.workflows(workspace).search(search, limit + 1, after),
