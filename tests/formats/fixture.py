@@ -12,6 +12,7 @@ from headrace.model.controls import FOREVER
 from headrace.model.records import Outgoing, Position
 from headrace.model.topics import LANES
 from headrace.store.schema import COLLECTIONS, LAPSING, grouped
+from tests.support.processes import ROOT
 
 APP = "tests.formats.app:app"
 WORKSPACE = "acme"
@@ -35,6 +36,9 @@ def save(settings, path):
         database = mongo[settings.mongo.database]
         names = sorted(name for name in database.list_collection_names() if COLLECTIONS[name].in_fixtures)
         lines = [{"collection": name, "document": each} for name in names for each in database[name].find().sort("_id")]
+    # Tracebacks name the folder that the fixture was made in.
+    for page in (line["document"] for line in lines if "entries" in line["document"]):
+        page["entries"] = page["entries"].replace(bytes(ROOT), b"/app")
     lines += asyncio.run(_unread(settings))
     path.write_text("".join(json_util.dumps(line) + "\n" for line in lines))
 

@@ -126,6 +126,24 @@ def test_values_come_back_with_the_types_that_were_stored_beside_them(fleet, ten
         assert tenant.run(name).result(90) == [name, f"Declined(by='{name}')", signal]
 
 
+def test_forks_go_on_from_every_stage_and_failed_runs_still_explain_themselves(fleet, tenant):
+    fixture.restore(fleet.settings, stored("1-reruns"))
+    fleet.ledger.open_gate("upgraded")
+    fleet.start(fixture.APP, **SETTINGS)
+    tenant.limit(soft="unlimited")
+    origin, reruns = tenant.run("origin"), ("begun", "held", "queued", "restarted")
+    for run in map(tenant.run, reruns):
+        run.signal("go", 1)
+        assert (run.result(90), run.state()) == (["first", "mended", 1], {"after": "first"})
+    assert [(entry["event"], entry["run"]) for entry in fleet.ledger.entries()] == [("first", "restarted")]
+    described = origin.describe()
+    assert (set(described.rerun_ids), described.tags) == (set(reruns), {"by": "workflow"})
+    assert "in broken" in described.error.traceback
+    assert (origin.timeline()[-1].payload, origin.timeline()[-1].status) == ("too late", "refused")
+    with pytest.raises(headrace.Refused, match="may have undone"):
+        tenant.run("undone").fork("broken#1")
+
+
 def test_a_newer_head_letter_or_message_is_refused_and_kept(fleet, tenant):
     lines = [line for line in stored(STORED_FORMAT) if "document" in line]
     documents = {line["document"]["_id"]: line["document"] for line in lines}

@@ -136,9 +136,10 @@ def test_reruns_wait_for_the_last_old_worker_and_the_first_release_reads_the_new
     reach(waiting := tenant.start("listening"), "WAITING")
     assert new.terminate() == 0
 
+    tenant.database.runs.drop_index("origin")
     old = fleet.start(fixture.APP, env=released, **PATIENT)
     for request in (lambda: origin.fork("broken#1"), origin.restart):
-        with pytest.raises(headrace.Refused, match="older"):
+        with pytest.raises(headrace.Refused, match="earlier release"):
             request()
     fleet.ledger.open_gate("upgraded")
     retried.retry()

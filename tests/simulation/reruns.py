@@ -5,6 +5,7 @@ import json
 import headrace
 from headrace.client import repair
 from headrace.client.connection import Connection
+from headrace.model import records
 from headrace.model.messages import Signal
 from headrace.model.tags import from_stored
 from headrace.store.saved_state import read_state
@@ -27,7 +28,7 @@ async def forkable(ctx, key):
     drawn = ctx.random()
     first = await ctx.step(work, "first")
     await ctx.child(chain, 1, detached=True)
-    approval = await ctx.wait_for_signal("approve")
+    approval = await ctx.wait_for_signal("approve", type=str)
     ctx.tag(stage="approved")
     ctx.set_state([drawn, first, approval])
     await ctx.all(ctx.step(fails_at_first, first), ctx.child(chain, 2))
@@ -46,7 +47,8 @@ async def _shows(user, run, stage):
 
 async def forks(user):
     world, old = user.world, user.start("forkable", user.name)
-    old.mail(Signal, name="approve", payload="yes")
+    for payload in (0, "yes"):
+        old.mail(Signal, name="approve", payload=payload)
     expect("nothing lost", await old.ends() == "STEP_FAILED", old)
     state = await _shows(user, old, "approved")
     connection = Connection(world.settings, world.store.database, MemoryBroker(world.cluster))
@@ -58,7 +60,9 @@ async def forks(user):
     restart.mail(Signal, name="approve", payload="again")
     expect("recorded once", await fork.completes() == state == await _shows(user, fork, "done"), "it differs", fork)
     expect("recorded once", set(fork.labels()) == {"mended"}, "a reused step ran again", fork)
-    expect("recorded once", [child.head().get("awaited") for child in fork.children()] == [True], "an effect", fork)
+    repeated = [child for child in fork.children() if not child.head().get("awaited")]
+    repeated += [each for each in fork.dead_letters() if each.headers[records.ERROR_CODE] == b"INVALID_INPUT"]
+    expect("recorded once", not repeated, "an effect was repeated", repeated, fork)
     expect("nothing lost", await restart.completes() == await _shows(user, restart, "done"), restart)
     expect("recorded once", len(user.runs(origin=old.run_id)) == 2, "a repeat started a run")
     expect("recorded once", old.head()["epoch"] == head.epoch, "the origin has changed", old)

@@ -376,16 +376,6 @@ def with_copied_effects_carried_out(monkeypatch):
     monkeypatch.setattr(ActiveRun, "_stored", overlooking)
 
 
-def with_tags_left_out_of_endings(monkeypatch):
-    end = JournalSummary.end
-
-    def untagged(self, ended):
-        end(self, ended)
-        ended.tags = ()
-
-    monkeypatch.setattr(JournalSummary, "end", untagged)
-
-
 def without_tombstones(monkeypatch):
     remove = expiry.Expiry.remove_marked
     monkeypatch.setattr(expiry.Expiry, "remove_marked", lambda self, keys, **_: remove(self, keys, tombstones=False))

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from headrace.store import journal
 from tests.simulation import sabotages
 from tests.simulation.faults import Faults
 from tests.simulation.situations import BY_NAME, SITUATIONS, awkward_code, steps
@@ -61,6 +62,14 @@ def test_a_crash_before_and_after_every_write_of_steps():
 @pytest.mark.parametrize("situation", SITUATIONS, ids=lambda each: each.__name__)
 def test_a_crash_before_and_after_every_write(situation):
     crash_at_every_write(situation)
+
+
+@pytest.mark.slow
+def test_a_crash_between_any_two_pages_of_a_forks_copy(monkeypatch):
+    monkeypatch.setattr(journal, "_PAGE_BYTES", 500)
+    heads = simulate(1, situations=[BY_NAME["forks"]], faults=Faults()).server.find("runs", {})
+    assert max(head.get("copy_pages", 0) for head in heads) > 2
+    crash_at_every_write(BY_NAME["forks"])
 
 
 CRASHES = {"crash": 0.1, "deaths": 3}
@@ -122,7 +131,6 @@ CRASHES = {"crash": 0.1, "deaths": 3}
         ("with_early_reads_trusted", "last_signal", {"slow": 0.3}, "never stuck"),
         ("with_failures_unreported", "failure_reports", {}, "nothing lost: a failure was not reported"),
         ("with_copied_effects_carried_out", "forks", {}, "recorded once: an effect"),
-        ("with_tags_left_out_of_endings", "forks", CRASHES, "nothing lost: a tag is missing"),
         ("without_tombstones", "deletions", {}, "erased|recorded once"),
         ("with_erasures_forgotten_on_reopening", "erasures", {}, "erased: it came back|recorded once"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),

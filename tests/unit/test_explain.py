@@ -16,6 +16,7 @@ from headrace.client.shown import encode_exactly, shown
 from headrace.engine.tracebacks import MAX_CHARACTERS, traceback_of
 from headrace.store.schema import JOURNAL, RUNS
 from headrace.testing import Kit, NonDeterminism
+from tests.engine.owner import Owner, head_of, signal
 
 app = headrace.App()
 ONCE = headrace.Retry(max_attempts=1)
@@ -367,3 +368,14 @@ def test_a_step_that_is_retried_for_long_keeps_its_first_tracebacks_and_its_last
     with Kit(app, check_replays=False) as kit:
         failed(run := kit.client.start(stubborn))
         assert [each.attempt for each in run.timeline()[0].failures if not each.error.traceback] == [101, 102]
+
+
+def test_tags_reach_the_head_even_if_the_owner_dies_once_the_journal_has_a_save_or_the_end():
+    head = head_of("counting", 2)
+    owner, journals = Owner(app, head), []
+    for id in "abc":
+        owner.settle(owner.deliver(signal("go", None, id)))
+        journals.append(owner.journal[:])
+    assert owner.decision.ended
+    tags = [Owner(app, head, journal).execution.tags for journal in journals]
+    assert tags == [("first=yes", f"left={left}") for left in "100"]

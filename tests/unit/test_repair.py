@@ -109,7 +109,7 @@ def test_an_older_worker_stops_forks_and_restarts(kit):
     old = fail(kit, order, "amy")
     kit._world.call(kit._connection.store.database.insert(WORKERS, [{"_id": "older", "expires": 2**60}]))
     for request in (lambda: old.fork("charge#1"), old.restart):
-        with pytest.raises(headrace.Refused, match="older"):
+        with pytest.raises(headrace.Refused, match="earlier release is alive"):
             request()
 
 

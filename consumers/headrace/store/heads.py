@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from headrace.model.errors import HeadraceError
 from headrace.model.runs import Head, Ongoing, Status, Unclaim
 from headrace.store import transitions
 from headrace.store.database import Database, Document
@@ -148,7 +149,13 @@ class Heads:
     async def reruns_of(self, workspace: str, run_id: str, limit: int) -> list[str]:
         """The ids of a run's latest forks and restarts, oldest first."""
         where, sort = {"origin": run_id, "workspace": workspace}, [("order", -1)]
-        found = await self._database.find(RUNS, where, fields=("run_id",), sort=sort, limit=limit, index="origin")
+        try:
+            found = await self._database.find(RUNS, where, fields=("run_id",), sort=sort, limit=limit, index="origin")
+        except HeadraceError as error:
+            # No worker that can store one has started yet, and a run must be described all the same.
+            if "index is missing" in str(error):
+                return []
+            raise
         return [document["run_id"] for document in reversed(found) if "run_id" in document]
 
     async def owned_by(self, owner: str, *, mailed: bool = False) -> list[Document]:

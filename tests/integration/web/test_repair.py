@@ -55,7 +55,8 @@ def test_a_run_names_the_signals_that_it_awaits_and_shows_their_exact_payloads(a
     assert reach(api, path, "WAITING")["awaits_signals"] == ["approve"]
     assert api.get(f"{path}/state").json() == {"state": None}
     for id in ("in time", "late"):
-        api.post(f"{path}/signal", content=f'{{"name": "approve", "id": "{id}", "payload": 1234567890123456.78}}')
+        body = f'{{"name": "approve", "id": "{id}", "payload": 1234567890123456.78}}'
+        assert api.post(f"{path}/signal", content=body, headers={"content-type": "application/json"}).status_code == 202
         reach(api, path, "COMPLETED")
     timeline = wait_for(lambda: "RUN_FINISHED" in (text := api.get(f"{path}/timeline").text) and text)
     assert timeline.count('"payload":1234567890123456.78,') == 2
