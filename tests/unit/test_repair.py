@@ -415,10 +415,9 @@ def test_a_large_fork_is_held_like_any_start_and_outlives_its_origin():
         assert new.describe().status == "NOT_STARTED"
         with pytest.raises(headrace.Refused, match="has not begun"):
             new.fork("charge#1")
-        store = kit._connection.store
         pages = kit._world.server.find(MAIL, {})
         assert len(pages) > 2 and not any("expires" in page for page in pages)
-        kit._world.call(store.expiry.remove_runs(["large"], store.now() + 1))
+        old.delete()
         assert (old.describe().status, new.describe().status) == ("UNKNOWN", "NOT_STARTED")
         assert (new.result(), steps_of(new)) == (4_800_000, ["charge"])
 
