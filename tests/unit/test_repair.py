@@ -313,6 +313,7 @@ async def nesting(ctx):
 def test_nested_locks_are_taken_again_in_their_order(kit, again):
     old, other = fail(kit, locking), kit.client.start(nesting)
     new = again(old)
+    kit.skip(5)
     other.signal("go")
     assert new.result(60) == f"charge by {new.id}"
 
@@ -466,6 +467,8 @@ def test_restarting_many_reads_their_inputs_and_is_safe_to_repeat(kit):
     for run in runs:
         [rerun] = run.describe().rerun_ids
         assert kit.client.run(rerun).describe().input == run.describe().input
+        kit.client.run(rerun).delete()
+    assert [kit._world.call(restart())[key] for key in keys[1:]] == [RESTARTED_ALREADY] * 2
 
 
 def test_the_async_client_forks_and_restarts(kit):
