@@ -75,8 +75,7 @@ async def restart_all(connection: Connection, heads: Sequence[Head]) -> dict[str
         found, _ = await store.heads.read(part)
         await store.heads.fill_inputs(list(found.values()))
         starts = {key: _restart_of(head, None, None) for key, head in found.items() if head.input and not head.expiring}
-        new_keys = [_key_of(start) for start in starts.values()]
-        taken = {*await store.heads.peek(new_keys, ()), *await store.heads.tombstones(new_keys)}
+        taken = await store.heads.peek([_key_of(start) for start in starts.values()], ())
         outgoing = []
         for key in part:
             if key not in starts or _key_of(starts[key]) in taken:
