@@ -11,6 +11,7 @@ from headrace.fleet.isolation.sandbox import LocalSandbox
 from headrace.fleet.process.executor import Executor
 from headrace.fleet.process.worker import Worker
 from headrace.fleet.runtime.lease import Lease
+from headrace.model.encrypted import shown_text
 from headrace.model.errors import HeadraceError
 from headrace.model.runs import OPEN, Head
 from headrace.model.settings import Settings
@@ -194,7 +195,9 @@ class World:
 
     def _stalled(self) -> None:
         heads = self.server.find(RUNS, {"status": {"$in": [status.value for status in OPEN]}}, limit=5)
-        waits = "; ".join(f"run {head['run_id']} waits for {head.get('waiting_for', 'a step')}" for head in heads)
+        waits = "; ".join(
+            f"run {head['run_id']} waits for {shown_text(head.get('waiting_for', 'a step'))}" for head in heads
+        )
         self._interrupt(Stalled(f"This call would wait for ever: {waits or 'no run is open'}"))
 
 
