@@ -1,14 +1,23 @@
 """One worker and one server with keys, shared by the modules of this package that land in one process."""
 
 import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from headrace.store.keys import Keys
 from headrace.store.mongo import MongoDatabase
+from tests.support.browser import Console, chromium, watched_page
 from tests.support.fleet import Fleet
 from tests.support.services import scratch_settings
 from tests.support.web import serving
+
+
+def in_thread(work):
+    """Playwright keeps an event loop running in a test's own thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def with_keys(settings, use):
@@ -19,11 +28,11 @@ def with_keys(settings, use):
         finally:
             await database.close()
 
-    return asyncio.run(session())
+    return in_thread(lambda: asyncio.run(session()))
 
 
-def make_key(settings, workspace=None):
-    return with_keys(settings, lambda keys: keys.create(workspace))[1]
+def make_key(settings, workspace=None, **rights):
+    return with_keys(settings, lambda keys: keys.create(workspace, **rights))[1]
 
 
 @pytest.fixture(scope="package")
@@ -39,15 +48,44 @@ def keys(shop_settings):
 
 
 @pytest.fixture(scope="package")
-def server(shop_settings, keys, tmp_path_factory):
+def shop_fleet(shop_settings, tmp_path_factory):
     with Fleet(shop_settings, tmp_path_factory.mktemp("shop")) as fleet:
-        worker = fleet.start("tests.apps.shop:app", ready=False, delivery__dead_after_seconds=10)
-        with serving(shop_settings, fleet.directory) as started:
-            worker.wait_ready()
-            yield started
+        yield fleet
+
+
+@pytest.fixture(scope="package")
+def server(shop_settings, keys, shop_fleet):
+    worker = shop_fleet.start("tests.apps.back_office:app", ready=False, delivery__dead_after_seconds=10)
+    with serving(shop_settings, shop_fleet.directory) as started:
+        worker.wait_ready()
+        yield started
 
 
 @pytest.fixture(scope="package")
 def api(server, keys):
     with server.client(keys[None]) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(params=["phone", pytest.param("desktop", marks=pytest.mark.slow)])
+def page(browser, request):
+    """Every test that asks for it runs at both widths. CI has time for one, and the narrow one breaks more easily."""
+    with watched_page(browser, request.param) as opened:
+        yield opened
+
+
+@pytest.fixture
+def console(page, server, keys):
+    return Console(page, server.url, keys[None])
+
+
+@pytest.fixture
+def workspace():
+    """A name that no other test has."""
+    return f"w{os.urandom(4).hex()}"

@@ -1,11 +1,18 @@
 // Calls to the HTTP API, and the key that they carry.
 
-const KEY = "headrace.key";
+import { parse } from "./json.js";
 
-export class Problem extends Error {
-  constructor(status, detail) {
+const KEY = "headrace.key";
+const READ_MS = 30_000;
+const SEARCH_MS = 3000;
+// A change of many runs answers when it has dealt with all of them.
+const CHANGE_MS = 120_000;
+
+/** A failed request. It is `unsure` if it was a change that may have taken effect all the same. */
+class Problem extends Error {
+  constructor(status, detail, unsure) {
     super(detail);
-    this.status = status;
+    Object.assign(this, { status, unsure });
   }
 }
 
@@ -22,35 +29,46 @@ const segment = (name) => (name === "." || name === ".." ? `${name},` : encodeUR
 /** A template tag that escapes each name as one segment. */
 export const path = (parts, ...names) => String.raw(parts, ...names.map(segment));
 
+/** The path of a list in one workspace, or with none in all of them. */
+export const within = (workspace, list) => (workspace ? path`/workspaces/${workspace}` : "") + list;
+
+/** A list is written as the same parameter several times. */
 export function query(parameters) {
-  const given = Object.entries(parameters).filter(([, value]) => value !== undefined && value !== null && value !== "");
+  const pairs = Object.entries(parameters).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
+  const given = pairs.filter(([, value]) => value !== undefined && value !== null && value !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
 export const get = (target, parameters = {}) => request("GET", target + query(parameters));
 
-/** `body` is an object, or JSON text that must arrive as it was typed. */
-export const post = (target, body = {}, method = "POST") =>
-  request(method, target, typeof body === "string" ? body : JSON.stringify(body));
+/** A page of a list. A filter may leave pages empty, so this goes on until one has rows, or for a few seconds. */
+export async function firstRows(target, parameters) {
+  const until = Date.now() + SEARCH_MS;
+  let page = await get(target, parameters);
+  while (!page.items.length && page.cursor && Date.now() < until) page = await get(target, { ...parameters, cursor: page.cursor });
+  return page;
+}
 
-async function request(method, target, body) {
-  const headers = {};
+/** `body` is an object, or JSON text that must arrive as it was typed. A change is made once for each `id`. */
+export const send = (method, target, body = {}, id = undefined) =>
+  request(method, target, typeof body === "string" ? body : JSON.stringify(body), id);
+
+export const post = (target, body, id) => send("POST", target, body, id);
+
+async function request(method, target, body, id) {
+  const [headers, changes] = [{}, method !== "GET"];
   if (body) headers["content-type"] = "application/json";
+  if (id) headers["idempotency-key"] = id;
   if (key.get()) headers.authorization = `Bearer ${key.get()}`;
   let response, text;
   try {
-    response = await fetch(`api/v1${target}`, { method, headers, body, signal: AbortSignal.timeout(30_000) });
+    response = await fetch(`api/v1${target}`, { method, headers, body, signal: AbortSignal.timeout(changes ? CHANGE_MS : READ_MS) });
     text = await response.text();
   } catch {
-    throw new Problem(0, "The server is not answering. Check that headrace serve is running.");
+    throw new Problem(0, "The server is not answering. Check that headrace serve is running.", changes);
   }
-  if (response.ok) return JSON.parse(text, keepDigits);
+  if (response.ok) return parse(text);
   const explained = response.headers.get("content-type") === "application/problem+json";
-  throw new Problem(response.status, explained ? JSON.parse(text).detail : `The server answered ${response.status}.`);
-}
-
-// A number that JavaScript would round, such as a 64-bit id in a payload, is shown as it was written.
-function keepDigits(_, value, context) {
-  const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-  return rounded && context ? JSON.rawJSON(context.source) : value;
+  const { code, detail } = explained ? JSON.parse(text) : { detail: `The server answered ${response.status}.` };
+  throw new Problem(response.status, detail, changes && response.status >= 500 && code !== "BUSY");
 }

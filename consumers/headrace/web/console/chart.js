@@ -1,13 +1,12 @@
 // A line chart over time, drawn by uPlot.
 
-import { count } from "./format.js";
+import { clock, count } from "./format.js";
 import { card, el } from "./parts.js";
 
 const COLOURS = ["#1098ad", "#e8890c", "#7c5ce0", "#2f9e44", "#e0457b", "#3b7de9", "#b08900", "#d9480f", "#868e96"];
 const HEIGHT = 200;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const colour = (index) => COLOURS[index] ?? `hsl(${(index * 137) % 360} 55% 52%)`;
-const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
 
 /** Gives its `node`, and `show(history)` to draw one field of each series. `signal` ends it. */
 export function chart(title, note, field, signal) {
@@ -21,7 +20,8 @@ export function chart(title, note, field, signal) {
       plot.data[index + 1].some(Boolean) &&
       el("span", el("i", { style: { background: colour(index) } }), name, el("b", count(plot.data[index + 1][at])));
     const entries = names.map(entry).filter(Boolean);
-    legend.replaceChildren(...(entries.length ? entries : [names.length ? "Zero throughout" : "No samples yet"]));
+    const sampled = plot.data.slice(1).some((values) => values.some((value) => value !== null));
+    legend.replaceChildren(...(entries.length ? entries : [sampled ? "Zero throughout" : "No samples yet"]));
   }
 
   function create(data) {
@@ -40,7 +40,7 @@ export function chart(title, note, field, signal) {
         y: { range: (_, __, most) => [0, Math.max(most * 1.1, 4)] },
       },
       axes: [
-        { ...axis, size: 28, space: 90, grid: { show: false }, values: (_, ticks) => ticks.map(clock) },
+        { ...axis, size: 28, space: 90, grid: { show: false }, values: (_, ticks) => ticks.map((tick) => clock(tick * 1000)) },
         { ...axis, size: 46, values: (_, ticks) => ticks.map(compact.format) },
       ],
       series: [{}, ...names.map((_, index) => ({ stroke: colour(index), width: 2, points: { show: false } }))],

@@ -1,23 +1,33 @@
 // The frame: signing in, the theme, and which page the address names.
 
+import { closeDialogs, forgetDialogs } from "./actions.js";
 import { get, key } from "./api.js";
+import { named } from "./format.js";
 import { deadLetters } from "./pages/dead-letters.js";
 import { locks } from "./pages/locks.js";
 import { overview } from "./pages/overview.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
 import { workflows } from "./pages/workflows.js";
+import { workspace } from "./pages/workspace.js";
 import { workspaces } from "./pages/workspaces.js";
 import { el, empty, field, href, notice } from "./parts.js";
 
+// `takes` lists the parameters of a page's address, and `lists` those of them that may be repeated.
 const PAGES = {
-  overview: { title: "Overview", show: overview, operators: true },
-  runs: { title: "Runs", show: runs },
-  run: { title: "Run", show: run, under: "runs" },
-  workflows: { title: "Workflows", show: workflows },
-  workspaces: { title: "Workspaces", show: workspaces },
-  locks: { title: "Locks", show: locks },
-  "dead-letters": { title: "Dead letters", show: deadLetters, operators: true },
+  overview: { title: "Overview", show: overview, takes: ["lane"], operators: true },
+  runs: {
+    title: "Runs",
+    show: runs,
+    takes: ["workspace", "workflow", "status", "error_code", "tag", "id", "cursor"],
+    lists: ["tag"],
+  },
+  run: { title: "Run", show: run, takes: ["workspace", "id"], under: "runs" },
+  workflows: { title: "Workflows", show: workflows, takes: ["workspace", "search", "cursor"] },
+  workspaces: { title: "Workspaces", show: workspaces, takes: ["search", "sort", "cursor"] },
+  workspace: { title: "Workspace", show: workspace, takes: ["workspace"], under: "workspaces" },
+  locks: { title: "Locks", show: locks, takes: ["workspace", "cursor"] },
+  "dead-letters": { title: "Dead letters", show: deadLetters, takes: ["code", "workspace", "cursor"], operators: true },
 };
 const THEMES = ["auto", "light", "dark"];
 const THEME = "headrace.theme";
@@ -31,20 +41,36 @@ function route() {
   leaving?.abort();
   leaving = new AbortController();
   const allowed = Object.entries(PAGES).filter(([, page]) => !page.operators || caller.workspace === null);
-  const [named, search] = location.hash.slice(2).split("?");
-  const [name, page] = (named ? allowed.find(([each]) => each === named) : allowed[0]) ?? [];
+  const [, asked, search] = location.hash.slice(2).match(/([^?]*)(.*)/s);
+  const [name, page] = (asked ? allowed.find(([each]) => each === asked) : allowed[0]) ?? [];
   const entry = ([each, { title, under }]) =>
     !under && el("a", { href: href(each), "aria-current": each === (page?.under ?? name) && "page" }, title);
   nav.replaceChildren(...allowed.map(entry).filter(Boolean));
   document.title = `${page?.title ?? "Not found"} · Headrace`;
-  const parameters = Object.fromEntries(new URLSearchParams(search));
-  const content = page?.show({ parameters, caller, signal: leaving.signal });
-  main.replaceChildren(el("div.stack", content ?? empty("No such page", "It may need an operator's key.")));
+  main.replaceChildren(el("div.stack", page ? content(page, search) : empty("No such page", "It may need an operator's key.")));
+}
+
+function content({ show, takes, lists = [] }, search) {
+  const [parameters, ignored] = [{}, []];
+  for (const [name, value] of new URLSearchParams(search)) {
+    if (!value) continue;
+    if (lists.includes(name)) (parameters[name] ??= []).push(value);
+    else if (takes.includes(name) && !(name in parameters)) parameters[name] = value;
+    else ignored.push(`${name}=${value}`);
+  }
+  if (caller.workspace && (parameters.workspace ?? caller.workspace) !== caller.workspace) {
+    return empty("Another workspace", `This key reaches only ${named(caller.workspace)}, and not ${named(parameters.workspace)}.`);
+  }
+  return [
+    ignored.length > 0 && notice("warn", `Ignored in the address: ${ignored.join(", ")}`, `This page takes ${takes.join(", ")}.`),
+    show({ parameters, caller, signal: leaving.signal }),
+  ];
 }
 
 async function enter() {
   leaving?.abort();
   caller = undefined;
+  forgetDialogs();
   nav.replaceChildren();
   try {
     caller = await get("/caller");
@@ -100,7 +126,7 @@ function showAccount() {
 document.querySelector("#skip").onclick = () => main.focus();
 addEventListener("signed-out", enter);
 addEventListener("hashchange", () => {
-  document.querySelector("dialog")?.close();
+  closeDialogs();
   route();
   main.focus({ preventScroll: true });
   scrollTo(0, 0);

@@ -2,9 +2,10 @@
 
 import { get } from "../api.js";
 import { chart } from "../chart.js";
-import { count, duration, plural, sum } from "../format.js";
+import { count, counted, duration, named, plural, sum } from "../format.js";
 import { live } from "../live.js";
-import { badge, card, el, empty, figure, heading, link, notice, table, tile } from "../parts.js";
+import { badge, card, commas, el, empty, figure, heading, link, notice, table, tile } from "../parts.js";
+import { patch } from "../patch.js";
 
 // Commits come in bursts, so one sample alone would jump about.
 const SAMPLES_AVERAGED = 3;
@@ -21,51 +22,58 @@ export function overview({ parameters: { lane }, signal }) {
     chart("Throughput", `messages read a second ${by}`, "read_per_second", signal),
   ];
   const summary = el("div.stack");
+  const figures = el("div.stack", { hidden: true }, summary, el("div.columns", charts.map((each) => each.node)));
 
   async function load() {
     const [backlog, history] = await Promise.all([get("/lag"), get("/lag/history", { lane })]);
     if (signal.aborted) return null;
+    const shown = backlog.lanes.filter((each) => !lane || each.lane === lane);
+    figures.hidden = !shown.length;
+    if (!shown.length) return card(null, null, empty(`There is no lane ${named(lane)}`, laneLinks(backlog.lanes)));
     for (const each of charts) each.show(history);
     const rates = new Map(history.series.map((series) => [series.name, rate(series)]));
-    const shown = backlog.lanes.filter((each) => !lane || each.lane === lane);
-    const [warning, figures] = [stalled(shown), tiles(shown, rates, lane ? {} : backlog)];
-    const fresh = el("div", warning, figures);
-    if (fresh.textContent !== summary.textContent) summary.replaceChildren(...fresh.childNodes);
-    return lane ? partitions(shown[0]?.partitions ?? [], rates) : lanes(shown, rates);
+    patch(summary, el("div", stalled(shown, backlog), tiles(shown, rates, backlog, !lane)));
+    return lane ? partitions(shown[0].partitions, rates) : lanes(shown, rates);
   }
 
   return [
     lane
-      ? heading(lane, [link("Overview", "overview"), " / one lane, partition by partition"])
+      ? heading(named(lane), [link("Overview", "overview"), " / one lane, partition by partition"])
       : heading("Overview", "Work that has not begun, and how fast the fleet takes it on."),
-    summary,
-    el("div.columns", charts.map((each) => each.node)),
+    figures,
     live(signal, load),
   ];
 }
 
+const laneLinks = (lanes) => ["The lanes are ", commas(lanes.map(({ lane }) => link(lane, "overview", { lane }))), "."];
+
 const readers = (lane) => new Set(lane.partitions.map((each) => each.owner).filter(Boolean)).size;
 
-function stalled(lanes) {
-  if (lanes.length && lanes.every((lane) => !lane.partitions.length)) {
+function stalled(shown, { lanes, workers, lag, held, due }) {
+  if (lanes.every((lane) => !lane.partitions.length)) {
     return notice("busy", "There are no topics yet", "Start a worker, which creates them: headrace worker APP");
   }
-  const names = lanes.filter((lane) => lane.lag && !readers(lane)).map((lane) => lane.lane);
-  return names.length > 0 && notice("bad", "Messages wait, and no worker reads them", names.join(", "));
+  if (workers === 0) {
+    const waiting = [lag && plural(lag, "unread message"), held && plural(held, "held run"), due && plural(due, "due run")].filter(Boolean);
+    const effect = waiting.length ? `Waiting for one: ${waiting.join(", ")}.` : "No run starts or goes on without one.";
+    return notice(waiting.length ? "bad" : "warn", "No worker is running", `${effect} Start one: headrace worker APP`);
+  }
+  const names = shown.filter((lane) => lane.lag + lane.held + lane.due > 0 && !readers(lane)).map((lane) => lane.lane);
+  return names.length > 0 && notice("bad", "Work waits, and no worker reads its lane", names.join(", "));
 }
 
-function tiles(lanes, rates, { oldest_held_seconds, parked }) {
+function tiles(lanes, rates, { oldest_held_seconds, parked }, whole) {
   const [lag, held, due] = ["lag", "held", "due"].map((field) => sum(lanes, field));
   const oldest = Math.max(0, ...lanes.map((lane) => lane.oldest_seconds));
   const known = [...rates.values()].filter((value) => value !== null);
-  const heldNote = oldest_held_seconds ? `the oldest for ${duration(oldest_held_seconds)}` : "throttled or paused";
+  const heldNote = held && oldest_held_seconds ? `the oldest for ${duration(oldest_held_seconds)}` : "throttled or paused";
   return el(
     "dl.tiles",
     tile("LAG", count(lag), lag ? `the oldest for ${duration(oldest)}` : "nothing is unread"),
     tile("Throughput", count(known.length ? known.reduce((a, b) => a + b) : null), "messages a second"),
-    tile("Held", count(held), heldNote, held ? "warn" : ""),
-    tile("Due", count(due), "ready, not yet sent"),
-    parked > 0 && tile("Parked", count(parked), "waiting for fixed code", "bad"),
+    tile("Held", counted(held), heldNote, held ? "warn" : ""),
+    tile("Due", counted(due), "ready, not yet sent"),
+    whole && parked > 0 && tile("Parked", counted(parked), "waiting for fixed code", "bad"),
   );
 }
 
@@ -74,14 +82,14 @@ function lanes(rows, rates) {
   const columns = [
     ["Lane", (lane) => link(lane.lane, "overview", { lane: lane.lane })],
     ["LAG", (lane) => figure(lane.lag), "number"],
-    ["Held", (lane) => figure(lane.held, "runs", { status: "NOT_STARTED" }), "number"],
-    ["Due", (lane) => figure(lane.due), "number"],
+    ["Held", (lane) => figure(lane.held, "runs", { status: "NOT_STARTED" }, counted(lane.held)), "number"],
+    ["Due", (lane) => figure(lane.due, null, null, counted(lane.due)), "number"],
     ["Read a second", (lane) => figure(rates.get(lane.lane)), "number"],
     ["Oldest unread", (lane) => figure(lane.oldest_seconds, null, null, duration(lane.oldest_seconds)), "number"],
     ["Partitions", (lane) => count(lane.partitions.length), "number"],
     ["Read by", workers],
   ];
-  return card(null, null, table(columns, rows));
+  return card(null, null, table(columns, rows, (row) => row.lane));
 }
 
 function partitions(rows, rates) {
@@ -94,5 +102,5 @@ function partitions(rows, rates) {
     ["End", (row) => count(row.end), "number"],
     ["Read by", (row) => row.owner ?? badge(row.lag ? "bad" : "plain", "None"), "wide"],
   ];
-  return card(null, null, rows.length ? table(columns, rows) : empty("No partitions", "This lane has no topic."));
+  return card(null, null, rows.length ? table(columns, rows, (row) => row.partition) : empty("No partitions", "This lane has no topic."));
 }

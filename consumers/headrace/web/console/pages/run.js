@@ -1,39 +1,48 @@
-// One run: why it waits or failed, its timeline and children, and what can be done about it.
+// One run: why it waits or failed, its timeline, its values and the runs related to it.
 
-import { action } from "../actions.js";
-import { get, path, post } from "../api.js";
-import { duration, relative, secondsBetween } from "../format.js";
+import { get } from "../api.js";
+import { count, duration, named, plural, relative, secondsBetween } from "../format.js";
 import { live } from "../live.js";
 import * as ui from "../parts.js";
-import { timeline } from "../timeline.js";
+import { runActions, runPath } from "../run-actions.js";
+import { tagLinks } from "../tags.js";
+import { brief, timeline } from "../timeline.js";
 import { runsTable } from "./runs.js";
 
 const { el } = ui;
+const SIGNALS_NAMED = 3;
 
-export function run({ parameters: { workspace, id }, signal }) {
-  if (!workspace || !id) return ui.empty("Which run?", ui.link("Choose one from the list", "runs"));
-  const target = path`/workspaces/${workspace}/runs/${id}`;
+export function run({ parameters, caller, signal }) {
+  const [workspace, id] = [caller.workspace ?? parameters.workspace, parameters.id];
+  if (!id) return ui.empty("Which run?", ui.link("Choose one from the list", "runs"));
+  if (!workspace) return ui.empty("In which workspace?", ui.link(`Look for ${named(id)} in all of them`, "runs", { id }));
+  const target = runPath({ workspace, run_id: id });
 
   async function load() {
-    const [run, history] = await Promise.all([get(target), get(`${target}/timeline`)]);
+    // A server that lacks the encryption keys can describe a run, but not read its journal.
+    const part = (name, empty) => get(`${target}/${name}`).catch((error) => ({ ...empty, trouble: el("p.fault", error.message) }));
+    const [run, history, saved] = await Promise.all([get(target), part("timeline", { spans: [], children: [], unread: [] }), part("state")]);
     const trail = [
       ui.link("Runs", "runs"),
       " / ",
-      ui.link(workspace, "runs", { workspace }),
+      ui.link(named(workspace), "runs", { workspace }),
       " / ",
-      ui.link(run.workflow, "runs", { workspace, workflow: run.workflow }),
+      ui.link(named(run.workflow), "runs", { workspace, workflow: run.workflow }),
     ];
     return [
-      ui.heading([id, " ", ui.status(run.status)], trail, actions(run, target)),
+      ui.heading([named(id), " ", ui.status(run.status)], trail, runActions(run, caller)),
+      tagLinks(run.tags, { workspace }),
       explanation(run),
+      signalsNotTaken(run, history.spans),
       facts(run),
-      ui.card("Timeline", history.truncated && "Only the end of a longer history", timeline(run, history.spans)),
-      history.children.length > 0 && ui.card("Children", null, runsTable(history.children)),
+      ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
+      history.children.length > 0 && ui.card("Children", null, runsTable(history.children, { workspace })),
       history.unread.length > 0 && unread(history),
       el(
         "div.columns",
-        ui.card("Input", null, ui.json(run.input)),
-        run.status === "COMPLETED" && ui.card("Result", null, ui.json(run.result)),
+        ui.card("Input", null, ui.json(run, "input")),
+        saved.state !== null && ui.card("State", null, saved.trouble ?? ui.json(saved, "state")),
+        run.status === "COMPLETED" && ui.card("Result", null, ui.json(run, "result")),
       ),
     ];
   }
@@ -41,67 +50,49 @@ export function run({ parameters: { workspace, id }, signal }) {
   return live(signal, load);
 }
 
-function explanation(run) {
-  if (run.error) {
-    const title = run.error.type ? `${run.error.code} (${run.error.type})` : run.error.code;
-    return ui.notice(run.status === "FAILED" ? "bad" : "plain", title, run.error.message);
+function explanation({ error, status, due, waiting_for }) {
+  if (error) {
+    const title = error.type ? `${error.code} (${error.type})` : error.code;
+    const place = error.traceback && el("details", { open: status === "FAILED" }, el("summary", "Traceback"), ui.block(error.traceback));
+    return ui.notice(status === "FAILED" ? "bad" : "plain", title, error.message, place);
   }
-  const wake = run.due && secondsBetween(run.due) < -10 && el("small", `It is next due ${relative(run.due)}.`);
-  return run.waiting_for && ui.notice(ui.STATUSES[run.status][0], "Waiting for", run.waiting_for, wake);
+  const wake = due && secondsBetween(due) < -10 && el("small", `It is next due ${relative(due)}.`);
+  return waiting_for && ui.notice(ui.STATUSES[status][0], "Waiting for", waiting_for, wake);
 }
 
-const facts = (run) =>
-  ui.facts({
+function signalsNotTaken(run, spans) {
+  const missed = spans.filter((span) => span.kind === "signal" && ["refused", "unread"].includes(span.status));
+  const fate = ({ error }) => (error ? `was refused: ${error.message}` : run.ended ? "was never awaited." : "is not awaited, so it is unread.");
+  const line = (span) => el("div", el("code", named(span.name)), ` ${fate(span)}`);
+  const more = missed.length > SIGNALS_NAMED && el("small", "These are the latest. The timeline has the others.");
+  return missed.length > 0 && ui.notice("warn", `${plural(missed.length, "signal")} not taken`, missed.slice(-SIGNALS_NAMED).map(line), more);
+}
+
+function facts(run) {
+  const link = (id) => ui.runLink(run.workspace, id);
+  return ui.facts({
     Workflow: run.version ? `${run.workflow}, version ${run.version}` : run.workflow,
     Started: ui.when(run.created),
     Took: run.ended && duration(secondsBetween(run.created, run.ended)),
     Phase: run.phase,
-    Parent: run.parent_id && ui.runLink(run.workspace, run.parent_id),
+    Parent: run.parent_id && link(run.parent_id),
+    "Forked from": run.origin_step && [link(run.origin_id), ` at ${run.origin_step}`],
+    "Restart of": run.origin_id && !run.origin_step && link(run.origin_id),
+    "Forks and restarts": run.rerun_ids.length > 0 && run.rerun_ids.map((id) => el("div", link(id))),
     Lane: run.lane,
     Worker: run.owner,
-    "Delivery attempt": String(run.attempt),
-    Retries: run.retries > 0 && String(run.retries),
+    Delivery: count(run.delivery),
+    "Operator retries": run.retries > 0 && count(run.retries),
     "Held or redirected for": run.reason,
   });
+}
 
 function unread({ unread, more_unread }) {
-  const columns = [["Name", (mail) => mail.name], ["Kind", (mail) => mail.kind], ["Id", (mail) => mail.id, "wide"]];
-  return ui.card("Unread mail", more_unread && "The first of more", ui.table(columns, unread));
-}
-
-function actions(run, target) {
-  const retry = action("Retry", {
-    title: `Retry ${run.run_id}?`,
-    about: "It goes on from the step that failed. Steps that succeeded do not run again.",
-    perform: () => post(`${target}/retry`).then(() => "The run is being retried"),
-  });
-  const signal = action("Signal", {
-    title: `Signal ${run.run_id}`,
-    about: "The run receives it once, now or when it next waits for that name.",
-    fields: () => [
-      ui.field("Name", el("input", { name: "name", required: true, spellcheck: "false" })),
-      ui.field("Payload", el("textarea", { name: "payload", rows: 4, spellcheck: "false" }), "JSON. Empty means null."),
-    ],
-    perform: ({ name, payload }) => post(`${target}/signal`, signalBody(name, payload)).then(() => `Sent ${name}`),
-  });
-  const cleanUp = [["", "Let it clean up"], ["force", "Stop at once, without clean-up"]];
-  const cancel = action("Cancel run", {
-    title: `Cancel ${run.run_id}?`,
-    about: "Its children are cancelled too. A cancelled run cannot be retried.",
-    danger: true,
-    fields: () => ui.field("Clean-up", ui.choice("force", cleanUp)),
-    perform: ({ force }) => post(`${target}/cancel`, { force: Boolean(force) }).then(() => "The run was asked to stop"),
-  });
-  return run.status === "FAILED" ? retry : !run.ended && [signal, cancel];
-}
-
-// The payload is sent as it was typed, since parsing it here would round large numbers.
-function signalBody(name, typed) {
-  const payload = typed.trim() || "null";
-  try {
-    JSON.parse(payload);
-  } catch (error) {
-    throw new Error(`The payload is not JSON: ${error.message}`);
-  }
-  return `{"name": ${JSON.stringify(name)}, "payload": ${payload}}`;
+  const columns = [
+    ["Name", (mail) => named(mail.name)],
+    ["Kind", (mail) => mail.kind],
+    ["Payload", (mail) => ["signal", "update"].includes(mail.kind) && brief(null, mail, "payload"), "wide"],
+    ["Id", (mail) => mail.id, "wide"],
+  ];
+  return ui.card("Unread mail", more_unread && "The first of more", ui.table(columns, unread, (mail) => mail.id));
 }

@@ -1,45 +1,52 @@
-// Workflows, their queues, and the switches for when one floods.
+// Workflows: their queues, their switches and how long their runs are kept.
 
-import { action } from "../actions.js";
-import { get, path, post } from "../api.js";
-import { count, duration, plural, relative } from "../format.js";
+import { get, within } from "../api.js";
+import { count, counted, duration, named, period, relative } from "../format.js";
 import { live } from "../live.js";
 import * as ui from "../parts.js";
+import { retentionAction, retentionIn, ruleFor } from "../retention.js";
+import { listed, switchActions, where } from "../switches.js";
+import { workspaceWarning } from "../workspace-state.js";
 
 const { el } = ui;
 const PAGE = 50;
-const PAUSES = [["", "Until it is resumed"], ["300", "5 minutes"], ["3600", "1 hour"], ["86400", "1 day"]];
 
 export function workflows({ parameters, caller, signal }) {
-  const workspace = caller.workspace ?? (parameters.workspace || null);
-  const inStatus = (field, status) => (row) => ui.figure(row[field], "runs", { workspace, workflow: row.workflow, status });
-  const columns = [
-    ["Workflow", (row) => [ui.link(row.workflow, "runs", { workspace, workflow: row.workflow }), " ", marks(row), about(row)]],
+  const { search, cursor } = parameters;
+  const workspace = caller.workspace ?? parameters.workspace ?? null;
+  const runs = (row) => ({ workspace, workflow: row.workflow });
+  const inStatus = (field, status) => (row) => ui.figure(row[field], "runs", { ...runs(row), status }, counted(row[field]));
+  const actions = (row) => [!caller.workspace && switchActions(row, workspace), retentionAction("Retention", workspace, row.workflow)];
+  const columns = (retention) => [
+    ["Workflow", (row) => [ui.link(named(row.workflow), "runs", runs(row)), " ", marks(row), about(row, retention)]],
     ["Held", inStatus("held", "NOT_STARTED"), "number"],
     ["Enqueued", inStatus("enqueued", "ENQUEUED"), "number"],
     ["Running", inStatus("running", "RUNNING"), "number"],
     ["Waiting", inStatus("waiting", "WAITING"), "number"],
     ["Oldest queued", (row) => ui.figure(row.oldest_wait_seconds, null, null, duration(row.oldest_wait_seconds)), "number"],
     ["In / out, 5 min", flow, "number"],
-    !caller.workspace && ["Actions", (row) => el("div.actions", actions(row, workspace)), "controls wide"],
-  ].filter(Boolean);
+    ...(caller.manage ? [["Actions", (row) => el("div.actions", actions(row)), "controls wide"]] : []),
+  ];
 
   async function load() {
-    const route = workspace ? path`/workspaces/${workspace}/workflows` : "/workflows";
-    const { items, cursor } = await get(route, { limit: PAGE, cursor: parameters.cursor });
-    const nothing = ui.empty("No workflows yet", ["They appear once a worker runs: ", el("code", "headrace worker APP")]);
-    return [ui.card(null, null, items.length ? ui.table(columns, items) : nothing), ui.pager("workflows", parameters, cursor)];
+    const [page, retention, warning] = await Promise.all([
+      get(within(workspace, "/workflows"), { limit: PAGE, search, cursor }),
+      retentionIn(workspace),
+      workspaceWarning(parameters.workspace),
+    ]);
+    const nothing = search
+      ? ui.noMatch("workflows", "workflows", page)
+      : ui.empty("No workflows yet", ["They appear once a worker runs: ", el("code", "headrace worker APP")]);
+    const list = page.items.length ? ui.table(columns(retention), page.items, (row) => row.workflow) : nothing;
+    return [warning, ui.card(null, null, list), ui.pager("workflows", parameters, page.cursor)];
   }
 
-  const scope = ui.field("Workspace", el("input", { name: "workspace", placeholder: "All", value: workspace }));
-  return [
-    ui.heading("Workflows", `Queues and switches ${where(workspace)}.`),
-    !caller.workspace && ui.filters("workflows", scope),
-    live(signal, load),
+  const fields = [
+    !caller.workspace && ui.field("Workspace", ui.input("workspace", workspace, { placeholder: "All" })),
+    ui.field("Search", ui.input("search", search, { placeholder: "Part of a name" })),
   ];
+  return [ui.heading("Workflows", `Queues and switches ${where(workspace)}.`), ui.filters("workflows", fields), live(signal, load)];
 }
-
-const where = (workspace) => (workspace ? `in ${workspace}` : "in every workspace");
 
 const flow = (row) => ui.figure(row.added + row.finished, null, null, `${count(row.added)} / ${count(row.finished)}`);
 
@@ -50,46 +57,16 @@ const marks = (row) => [
   row.parked > 0 && ui.badge("bad", `${count(row.parked)} parked`),
 ];
 
-function about(row) {
+function about(row, retention) {
+  const separately = (state, own = row[`${state}_in`]) =>
+    !row.workspace && own.length && `${state}${row[state] ? " separately" : ""} in ${listed(own, row.workspaces_partial)}`;
+  const everywhere = (state) => row.workspace && row[`${state}_everywhere`] && `${state} in every workspace`;
+  const differs = !row.workspace && retention.rules.some((rule) => rule.workspace && [null, row.workflow].includes(rule.workflow));
   const notes = [
     row.version ? `version ${row.version}` : "no worker has it",
     row.rate && `at most ${row.rate}`,
-    !row.paused && row.paused_in.length && `paused in ${row.paused_in.join(", ")}`,
-    !row.disabled && row.disabled_in.length && `disabled in ${row.disabled_in.join(", ")}`,
-    row.workspaces_partial && "more workspaces have switches of their own",
+    `kept ${period(ruleFor(retention, row.workspace, row.workflow).seconds)}${differs ? ", with exceptions" : ""}`,
+    ["paused", "disabled"].map((state) => separately(state) || everywhere(state)),
   ];
-  return el("small", notes.filter(Boolean).join(" · "));
-}
-
-function actions(row, workspace) {
-  const name = row.workflow;
-  const send = (verb, body) => post(path`/workflows/${name}/${verb}`, { workspace, ...body });
-  const pause = action("Pause", {
-    title: `Pause ${name} ${where(workspace)}?`,
-    about: "New runs are held, and none is lost. Those that have begun go on.",
-    fields: () => ui.field("For how long", ui.choice("seconds", PAUSES)),
-    perform: ({ seconds }) => send("pause", { seconds: Number(seconds) || null }).then(() => `Paused ${name}`),
-  });
-  const resume = action("Resume", {
-    title: `Resume ${name} ${where(workspace)}?`,
-    about: "Its held runs are released, oldest first, as the limits allow.",
-    perform: async () => ((await send("resume")).paused ? `${name} is still paused in every workspace` : `Resumed ${name}`),
-  });
-  const enable = action("Enable", {
-    title: `Enable ${name} ${where(workspace)}?`,
-    about: "New runs start again.",
-    perform: async () => ((await send("enable")).disabled ? `${name} is still disabled in every workspace` : `Enabled ${name}`),
-  });
-  const purge = action("Purge", {
-    title: `Purge ${name} ${where(workspace)}?`,
-    about: `This cancels all that are held, now ${plural(row.held, "run")}. It cannot be undone.`,
-    danger: true,
-    perform: async () => `Cancelled ${plural((await send("purge")).done, "held run")}`,
-  });
-  return [
-    row.held > 0 && purge,
-    (row.disabled || row.disabled_in.length > 0) && enable,
-    (row.paused || row.paused_in.length > 0) && resume,
-    !row.paused && pause,
-  ];
+  return el("small", notes.flat().filter(Boolean).join(" · "));
 }
