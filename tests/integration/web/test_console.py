@@ -151,17 +151,20 @@ def test_figures_look_old_at_the_top_when_requests_fail_or_hang(page, console):
     console.visit("overview")
     expect(page.locator(".tiles")).to_contain_text("LAG")
     page.context.set_offline(True)
+    page.clock.fast_forward(3000)
     expect(console.warning).to_contain_text(re.compile(r"Out of date: this page is from \d\d:.*not answering"))
     for y in (0, 10_000):
         page.evaluate(f"scrollTo(0, {y})")
         expect(console.warning).to_be_in_viewport(ratio=1)
     expect(console.main).to_have_css("filter", "grayscale(1)")
     page.context.set_offline(False)
+    page.clock.fast_forward(3000)
     expect(console.warning).to_be_empty()
     expect(console.main).to_have_css("filter", "none")
 
     hanging = []
     page.route("**/api/v1/lag", lambda route: hanging.append(route))
+    page.clock.fast_forward(3000)
     wait_for(lambda: page.evaluate("0") or hanging)
     page.clock.fast_forward(8000)
     expect(console.warning).to_contain_text("has not answered")
