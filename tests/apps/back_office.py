@@ -48,8 +48,9 @@ def renew(login: Login) -> Login:
 
 @app.step
 def die_once() -> None:
-    if not Ledger().entries("died", run_id=headrace.current_step().run_id):
-        record("died", run_id=headrace.current_step().run_id)
+    workspace = headrace.current_step().workspace
+    if not Ledger().entries("died", workspace=workspace):
+        record("died", workspace=workspace)
         os._exit(1)
 
 
