@@ -96,6 +96,8 @@ def test_retention_is_set_for_a_workspace_and_a_workflow_and_warns_of_deleting(p
     expect(console.dialog.locator(".notice")).to_have_text("They will be kept for 400 days")
     console.confirm()
     expect(console.card("Retention")).to_contain_text("400 days")
+    # On a phone it lies over the buttons.
+    expect(console.toast).to_have_css("pointer-events", "none")
 
     console.visit("workflows", workspace=workspace, search="invoice")
     console.open("Retention")
