@@ -12,13 +12,13 @@ from headrace.web.problems import ProblemError
 FRESH_SECONDS = 2.0
 
 
-class Caller(msgspec.Struct, frozen=True):
+class Caller(msgspec.Struct, frozen=True, omit_defaults=True):
     """Who is asking. `workspace` is null for an operator. `key_id` is null on a server that has no keys."""
 
     key_id: str | None
     workspace: str | None
-    # Whether it may delete runs, erase its workspace and set retention.
-    manage: bool = True
+    # Set for a workspace's key that may delete runs, erase the workspace and set retention, as an operator may.
+    manage: bool = False
 
 
 _ANYONE = Caller(None, None)
@@ -67,7 +67,9 @@ class Authenticator:
                 caller = _ANYONE if self._may_be_open else None
             else:
                 key = await self._keys.active(digest)
-                caller = None if key is None else Caller(key.id, key.workspace, key.may_manage)
+                caller = (
+                    None if key is None else Caller(key.id, key.workspace, key.manage and key.workspace is not None)
+                )
         finally:
             del self._reading[digest]
         if caller is not None:

@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.integration.web.conftest import make_key
 from tests.support import wait_for
 from tests.support.web import reach, run_path, start
 
@@ -80,19 +81,19 @@ def test_lists_are_filtered_and_paged(api):
     assert seen == ["r4", "r3", "r2", "r1", "r0"]
 
 
-def test_runs_are_found_and_changed_by_tag(api, server, keys):
+def test_runs_are_found_and_changed_by_tag(api, server, shop_settings):
     amy = {"customer": "amy:1 & co"}
     query = {"tag": "customer:amy:1 & co"}
-    failed = start(api, "a/b", "refund", "no", tags=amy, run_id="sought")
-    waiting, elsewhere = (start(api, workspace, "approval", tags=amy) for workspace in ("a/b", "tagged"))
+    failed = start(api, "t/u", "refund", "no", tags=amy, run_id="sought")
+    waiting, elsewhere = (start(api, workspace, "approval", tags=amy) for workspace in ("t/u", "tagged"))
     for path, status in ((failed, "FAILED"), (waiting, "WAITING"), (elsewhere, "WAITING")):
         reach(api, path, status)
     assert [run["tags"] for run in api.get("/runs", params=query).json()["items"]] == [amy] * 3
     for narrower in ({"status": "failed"}, {"error_code": "step_failed"}, {"run_id": "sought"}):
-        assert [run["workspace"] for run in api.get("/runs", params=query | narrower).json()["items"]] == ["a/b"]
+        assert [run["workspace"] for run in api.get("/runs", params=query | narrower).json()["items"]] == ["t/u"]
 
-    with server.client(keys["a/b"]) as tenant:
-        own = "/workspaces/a%2Fb"
+    with server.client(make_key(shop_settings, "t/u")) as tenant:
+        own = "/workspaces/t%2Fu"
         assert tenant.get("/run-count").status_code == tenant.post("/bulk/cancel").status_code == 403
         for refused in (
             tenant.post(f"{own}/bulk/cancel"),
@@ -102,7 +103,7 @@ def test_runs_are_found_and_changed_by_tag(api, server, keys):
         ):
             assert refused.status_code == 422
         counts = {to: tenant.get(f"{own}/run-count", params=query | {"to": to}).json() for to in ("cancel", "restart")}
-        reach(api, late := start(api, "a/b", "approval", tags=amy), "WAITING")
+        reach(api, late := start(api, "t/u", "approval", tags=amy), "WAITING")
         for to, counted in counts.items():
             done = tenant.post(f"{own}/bulk/{to}", json={"tags": amy, "bound": counted["bound"]}).json()["done"]
             assert done == counted["count"] == 1

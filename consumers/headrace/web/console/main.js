@@ -74,6 +74,7 @@ async function enter() {
   nav.replaceChildren();
   try {
     caller = await get("/caller");
+    caller.manage ||= caller.workspace === null;
     route();
   } catch (error) {
     if (error.status === 401) askForKey(key.get() && error.message);

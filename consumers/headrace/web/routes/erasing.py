@@ -37,7 +37,7 @@ class SetRetention(Body):
 
 
 async def _managing(request: CurrentRequest) -> ApiRequest:
-    if not request.caller.manage:
+    if request.caller.workspace is not None and not request.caller.manage:
         raise ProblemError(403, "FORBIDDEN", "This needs an operator's key, or one made with `keys create --manage`")
     return request
 
