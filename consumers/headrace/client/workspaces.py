@@ -34,7 +34,6 @@ class AsyncWorkspaces:
 
     async def describe(self, workspace: str) -> Erasure:
         """Whether a workspace is closed, and how far its erasure has got."""
-        await self._connection.prepare()
         store = self._connection.store
         erasure = await store.erasures.get(check_name(workspace, "`workspace`"))
         closed = erasure is not None and erasure.is_closed

@@ -67,8 +67,6 @@ class Keyring:
 
     async def _fetch_or_make(self, scopes: Sequence[str]) -> dict[str, Encrypter]:
         """Return the encrypters that exist, and store keys for the other scopes."""
-        if not self._keys:
-            await self._stored.prepare()
         stored = await self._stored.of_scopes(scopes)
         self._keys |= (keys := self._unwrapped(stored))
         found = {each.scope: Encrypter(each.id, keys[each.id]) for each in stored if each.id in keys}

@@ -26,10 +26,7 @@ class DataKey(msgspec.Struct, kw_only=True, frozen=True):
 class DataKeys:
     def __init__(self, database: Database) -> None:
         self._database = database
-
-    async def prepare(self) -> None:
-        """Make the indexes, since a client may be the first to use the database."""
-        await self._database.prepare(COLLECTIONS[DATA_KEYS].indexes)
+        self._prepared = False
 
     async def of_scopes(self, scopes: Collection[str]) -> list[DataKey]:
         return _keys(await self._database.find(DATA_KEYS, {"scope": {"$in": list(scopes)}}, index="by_scope"))
@@ -41,7 +38,10 @@ class DataKeys:
         return await self._database.count(DATA_KEYS, {"id": {"$in": list(ids)}}, index="by_id")
 
     async def add(self, keys: Sequence[DataKey]) -> None:
-        """Store those whose places are free."""
+        """Store those whose places are free. A client may be the first to use the database, so it makes the indexes."""
+        if not self._prepared:
+            await self._database.prepare(COLLECTIONS[DATA_KEYS].indexes)
+            self._prepared = True
         if refused := (await self._database.insert(DATA_KEYS, to_document(keys))).refused:
             raise WriteRefused(f"MongoDB refused a data key: {next(iter(refused.values()))}")
 

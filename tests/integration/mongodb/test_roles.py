@@ -36,6 +36,9 @@ READING = (
     "workflows list",
     "schedules list",
     "keys list",
+    "workspaces list",
+    "retention show",
+    "encryption status",
 )
 WRITING = (
     "dead-letters redrive --all",
@@ -53,6 +56,8 @@ WRITING = (
     "schedules trigger echo",
     "schedules delete echo",
     "keys create --operator",
+    "retention set 1d -w acme",
+    "workspaces erase gone --yes",
 )
 
 

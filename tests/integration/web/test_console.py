@@ -122,7 +122,8 @@ def test_a_press_and_the_focus_outlive_refreshes_that_move_their_row(page, conso
     page.mouse.down()
     add("a")
     with page.expect_response(lambda response: "/workflows?" in response.url and f"{workspace}-a" in response.text()):
-        pass
+        # A refresh that began too soon to see it would wait for the press to end, and no other would follow.
+        page.evaluate('dispatchEvent(new Event("refresh"))')
     page.mouse.up()
     expect(console.dialog.get_by_role("heading")).to_contain_text(f"Pause {workspace}-m")
     expect(console.rows).to_have_count(3)
