@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.store.routing import run_of
-from headrace.store.schema import COLLECTIONS, LAPSING, PER_RUN, RUNS
+from headrace.store.schema import COLLECTIONS, LAPSING, MAIL, PER_RUN, RUNS
 from tests.formats import fixture
 
 
@@ -15,7 +15,9 @@ def test_a_fixture_has_documents_of_each_per_run_collection_under_their_runs(col
         return {line["document"]["_id"] for line in lines if line.get("collection") == name}
 
     assert ids(collection), "add a fixture to tests/formats/generate.py"
-    assert set(map(run_of, ids(collection))) <= ids(RUNS)
+    # Mail may come before its run: a signal, or a fork's copied pages.
+    early = {"acme/unborn", "acme/queued"} if collection == MAIL else set()
+    assert set(map(run_of, ids(collection))) <= ids(RUNS) | early
 
 
 @pytest.mark.parametrize("collection", LAPSING)
