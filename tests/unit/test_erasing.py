@@ -100,7 +100,8 @@ def test_no_redelivery_brings_a_deleted_run_or_its_mail_back(kit, workflow):
     assert not is_stored(run)
     assert holding(MARKER, documents_in(kit)) == []
     assert len(kit.dead_letters) == letters
-    assert kit.client.runs.count() == 0
+    for filters in ({}, {"workspace": "default", "run_id": "r"}, {"tags": {"customer": MARKER}}):
+        assert (kit.client.runs.count(**filters), list(kit.client.runs.list(**filters))) == (0, [])
 
 
 @pytest.mark.parametrize(("topic_days", "days"), [(1, 8), (40, 41), (FOREVER, None)])

@@ -60,7 +60,8 @@ class Selection(NamedTuple):
 
     def admits(self, head: Head) -> bool:
         return (
-            self.workflow in (None, head.workflow)
+            not head.deleted
+            and self.workflow in (None, head.workflow)
             and head.status in self.statuses
             and all(tag in head.tags for tag in self.tags)
             and (self.error_code is None or (head.error is not None and head.error.code in _spellings(self.error_code)))
