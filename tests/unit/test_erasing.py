@@ -104,6 +104,27 @@ def test_no_redelivery_brings_a_deleted_run_or_its_mail_back(kit, workflow):
         assert (kit.client.runs.count(**filters), list(kit.client.runs.list(**filters))) == (0, [])
 
 
+@pytest.mark.parametrize("deleted", ["7", "7:second"])
+def test_a_record_that_two_workflows_hear_brings_neither_back(deleted):
+    app = headrace.App()
+
+    async def hear(ctx, value):
+        pass
+
+    for name in ("first", "second"):
+        trigger = headrace.OnTopic("theirs", run_id=lambda record: record.value["id"], start="earliest")
+        app.workflow(name=name, trigger=trigger)(hear)
+    with Kit(app) as kit:
+        kit._world.cluster.create_topic(lane := topics.user_lane("theirs"))
+        kit.deploy(app)
+        kit._world.cluster.append(Outgoing(lane, b"k", b'{"id": "7"}'))
+        kit.skip(10)
+        assert stored_ids(kit) == ["7", "7:second"]
+        kit.client.run(deleted).delete()
+        deliver_again(kit)
+        assert stored_ids(kit) == sorted({"7", "7:second"} - {deleted})
+
+
 @pytest.mark.parametrize(("topic_days", "days"), [(1, 8), (40, 41), (FOREVER, None)])
 def test_a_tombstone_outlives_what_the_topics_really_keep(kit, topic_days, days):
     kit._world.cluster.longest_retention_ms = min(topic_days * DAY_MS, FOREVER)

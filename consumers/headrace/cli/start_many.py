@@ -119,6 +119,8 @@ def _follow(on: Session, workspace: str, ids: IO[bytes], total: int, timeout: fl
             for reason in sorted({head["reason"] for head in heads.values() if "hold" in head} - told):
                 told.add(reason)
                 print_note(f"A run is held: {REMEDIES.get(reason, reason)}")
+            if len(heads) < len(found):
+                on.call(on.connection.store.erasures.refuse_closed([workspace]))
             if len(keys) > len(found) // 2:
                 time.sleep(_POLL_SECONDS)
     return dict(statuses.most_common())

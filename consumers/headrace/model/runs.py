@@ -174,6 +174,8 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     expiring: bool = False
     # A tombstone: all that is left of a deleted run, so that its start is not run again.
     deleted: bool = False
+    # A tombstone's workflow. Triggers that give several workflows one id must still know whose it is.
+    workflow_was: str | None = None
 
 
 class Unclaim(NamedTuple):

@@ -74,15 +74,19 @@ class Expiry:
     async def remove_marked(self, keys: Sequence[str], *, tombstones: bool) -> list[str]:
         """Remove those of these runs that are marked, and return their keys."""
         database, marked = self._database, transitions.EXPIRE.where(keys=list(keys))
-        keys = [head["_id"] for head in await database.find(RUNS, marked, fields=())]
-        if not keys:
+        heads = await database.find(RUNS, marked, fields=("workflow",) if tombstones else ())
+        if not (keys := [head["_id"] for head in heads]):
             return []
         for collection in PER_RUN:
             # Claims stay with a tombstone, and go on fencing off the run's former owners.
             but_claims = {"entries": {"$exists": True}} if tombstones and collection == JOURNAL else {}
             await database.delete(collection, [{"_id": under(key), **but_claims} for key in keys])
         if tombstones:
-            await update_heads(database, [transitions.LEAVE_TOMBSTONE.update(keys=keys, now=database.now_ms())])
+            updates = [
+                transitions.LEAVE_TOMBSTONE.update(keys=its, workflow_was=workflow, now=database.now_ms())
+                for workflow, its in grouped((head["workflow"], head["_id"]) for head in heads).items()
+            ]
+            await update_heads(database, updates)
         else:
             await database.delete(RUNS, [marked])
         return keys

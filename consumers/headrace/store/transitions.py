@@ -280,12 +280,12 @@ MARK_DELETING = Transition(
 )
 # With no names, a head is in no list. It keeps what a released worker needs to take a start for a duplicate.
 _NO_NAMES = dict.fromkeys(("workspace", "run_id", "workflow"), "")
-_IN_A_TOMBSTONE = ("ended", "expiring", "deleted")
+_IN_A_TOMBSTONE = ("ended", "expiring", "deleted", "workflow_was")
 LEAVE_TOMBSTONE = Transition(
-    "The run's journal and mail have been deleted, but Kafka may still have its start. Only its key is kept.",
+    "The run's journal and mail have been deleted, but Kafka may still have its start. Only its ids are kept.",
     before=FINISHED,
     guard={"_id": _LISTED, "expiring": True, "deleted": None},
-    sets={**_NO_NAMES, "ended": NOW, "deleted": True},
+    sets={**_NO_NAMES, "ended": NOW, "deleted": True, "workflow_was": GIVEN},
     unsets=tuple(each.name for each in fields(Head) if not each.required and each.name not in _IN_A_TOMBSTONE),
 )
 EXPIRE = Removal(

@@ -136,8 +136,8 @@ class TopicLane:
     async def _separate_run_ids(self, arrivals: Sequence[Arrival]) -> None:
         """Give each workflow a run when several name the same id: the first keeps it, and the rest add their name."""
         keys = [scoped(each.start.workspace, each.run_id) for each in arrivals]
-        stored = await self._store.heads.peek(dict.fromkeys(keys), ("workflow",))
-        owners = {key: head["workflow"] for key, head in stored.items()}
+        stored = await self._store.heads.peek(dict.fromkeys(keys), ("workflow", "workflow_was"))
+        owners = {key: head.get("workflow_was", head["workflow"]) for key, head in stored.items()}
         for key, arrival in zip(keys, arrivals, strict=True):
             workspace, workflow = arrival.start.workspace, arrival.start.workflow
             if owners.setdefault(key, workflow) != workflow:
