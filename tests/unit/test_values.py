@@ -422,3 +422,10 @@ def test_a_serializer_that_never_writes_the_same_twice_passes_the_kits_replays()
 
     with Kit(app) as kit:
         assert kit.client.start(keep, Sealed(card="4242")).result() == Sealed(card="4242")
+
+
+def test_a_secret_comes_back_beside_bytes_that_are_not_text():
+    codec = Codec(tuple[Any, Any], "the value")
+    stored = codec.store((b"\x80", SecretStr("hidden")))
+    assert b"hidden" not in stored
+    assert codec.decode(stored, types_of(stored)) == (b"\x80", SecretStr("hidden"))

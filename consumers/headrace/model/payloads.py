@@ -78,8 +78,9 @@ def _without_binary(value: Any) -> Any:
         }
     if isinstance(value, list | tuple | set | frozenset | deque):
         return list(map(_without_binary, value))
-    if (serializer := getattr(type(value), "__pydantic_serializer__", None)) is not None:
-        return _fields_without_binary(value, serializer)
+    # Secrets and URLs have a serializer too, but no fields.
+    if hasattr(type(value), "__pydantic_fields__"):
+        return _fields_without_binary(value, type(value).__pydantic_serializer__)
     if dataclasses.is_dataclass(value):
         return {each.name: _without_binary(getattr(value, each.name)) for each in dataclasses.fields(value)}
     return value
