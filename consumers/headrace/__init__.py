@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         RetryAfter,
         RunFailed,
         StepFailed,
+        Suspend,
         Unavailable,
     )
     from headrace.model.runs import Status
@@ -65,6 +66,7 @@ __all__ = [
     "Status",
     "StepFailed",
     "StepInfo",
+    "Suspend",
     "TopicRecord",
     "Unavailable",
     "Worker",
@@ -94,6 +96,7 @@ _HOMES = {
         "RetryAfter",
         "RunFailed",
         "StepFailed",
+        "Suspend",
         "Unavailable",
     ),
     "model.runs": ("Status",),

@@ -112,6 +112,10 @@ class RetryAfter(HeadraceError):
         super().__init__(f"asked to retry after {self.seconds:g} s")
 
 
+class Suspend(HeadraceError):
+    """Raised by a step once `current_step().stopping` is true, to go on in another replica with no attempt spent."""
+
+
 class Cancelled(BaseException):
     """Raised where a workflow waits when its run is cancelled. `finally` blocks may still run steps."""
 

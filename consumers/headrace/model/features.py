@@ -26,6 +26,12 @@ class Feature(StrEnum):
     ENCRYPTION = "encryption"
     # Closed workspaces, the tombstones of deleted runs, and retention by workspace or workflow.
     ERASURE = "erasure"
+    # What steps write while they execute: chunks of streams, and checkpoints.
+    STREAMS = "streams"
+    # A journal that opens a hook, and the mail that comes through one.
+    HOOKS = "hooks"
+    # A reference in place of a value that is stored apart.
+    LARGE_VALUES = "large-values"
 
 
 FEATURES = frozenset(Feature)

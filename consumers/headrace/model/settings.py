@@ -43,6 +43,9 @@ Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False), BeforeVal
 Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
 
 
+_ORIGIN = r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?"
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
@@ -186,6 +189,8 @@ class Settings(BaseSettings):
     lane_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] = 0.8
     metrics_host: Annotated[str, Field(min_length=1)] = "0.0.0.0"
     metrics_port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_number)] = 9464
+    public_url: str | None = None
+    allowed_origins: tuple[str, ...] = ()
     drain_seconds: Seconds = 25.0
     retention_days: Annotated[float, Field(le=365_000, allow_inf_nan=False)] = 30.0
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
@@ -207,6 +212,25 @@ class Settings(BaseSettings):
             if key.lower() not in names:
                 raise ValueError(f"{key!r} is not a topic{nearest(key, names.values())}")
         return {names[key.lower()]: count for key, count in value.items()}
+
+    @field_validator("public_url")
+    @classmethod
+    def _public_url(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(rf"{_ORIGIN}(/[^\s?#]*)?", value.strip(), re.IGNORECASE):
+            raise ValueError("should be the address of `headrace serve`, such as https://headrace.example.com")
+        return value and value.strip().rstrip("/")
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _allowed_origins(cls, value: object) -> tuple[str, ...]:
+        # Text may be a JSON list, or origins with commas between them.
+        listed = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\"']+", str(value).strip("[] "))
+        origins = tuple(str(each).strip().rstrip("/").lower() for each in listed)
+        for origin in origins:
+            if origin != "*" and not re.fullmatch(_ORIGIN, origin):
+                raise ValueError(f"{origin!r} should be a scheme and a host with no path, such as https://example.com")
+        # Browsers leave a default port out.
+        return tuple(each.removesuffix(":443" if each.startswith("https") else ":80") for each in origins)
 
     @field_validator("retention_days")
     @classmethod

@@ -10,7 +10,7 @@ from collections import Counter
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.web.authentication import Caller
+from headrace.web.authentication import NOBODY, Caller
 from headrace.web.bodies import HeldBody
 from headrace.web.paths import API, from_segment
 from headrace.web.problems import ProblemError, explain
@@ -18,6 +18,8 @@ from headrace.web.request import ApiRequest, WebServices
 from headrace.web.routes.runs import start_without_waiting
 
 _IN_WORKSPACE = re.compile(rf"{API}/workspaces/([^/]+)/(.*)", re.DOTALL)
+# These need no key: the token in the path is all the right there is. Each reads its own body, within its own bounds.
+_BY_TOKEN = re.compile(rf"{API}/(hooks|streams)/[^/]+")
 _LOOPBACK_HOST = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _READS = ("GET", "HEAD")
 _POLICY = (
@@ -77,6 +79,9 @@ class AccessMiddleware:
             raise ProblemError(403, "FOREIGN_HOST", "With no keys, `Host` must be localhost, 127.0.0.1 or [::1]")
 
     async def _admit(self, scope: Scope, headers: _Headers, receive: Receive, held: HeldBody) -> Response | None:
+        if _BY_TOKEN.fullmatch(scope["path"]):
+            scope["headrace.request"] = ApiRequest(self._services, NOBODY, b"", headers.get(b"idempotency-key"))
+            return None
         acts = scope["method"] not in _READS
         if acts:
             _refuse_forgery(headers)

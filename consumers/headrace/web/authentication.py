@@ -22,6 +22,8 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _ANYONE = Caller(None, None)
+# One who comes with a token and no key. No workspace has the empty name.
+NOBODY = Caller(None, "")
 _NO_KEY = ""
 _KEPT = 10_000
 
