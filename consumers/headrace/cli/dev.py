@@ -19,6 +19,7 @@ import watchfiles
 
 from headrace.cli import common
 from headrace.cli.serve import DEFAULT_PORT
+from headrace.model.dev_server import announced, dev_url
 from headrace.model.errors import ConfigError
 from headrace.model.local_stack import Addresses, read_addresses, stack_directory
 from headrace.model.setting_sources import CONFIG_VARIABLE
@@ -58,7 +59,9 @@ def dev(
             addresses = started.enter_context(LocalStack(stack_directory())).addresses
             variables |= {name: value for name, value in addresses.environment().items() if name in local}
             common.print_note(f"Kafka is at {addresses.bootstrap_servers} and MongoDB at {addresses.mongo_uri}")
-        started.enter_context(_console(port or _console_port(), variables, browser and sys.stderr.isatty()))
+        port = port or _console_port()
+        variables |= started.enter_context(_public_url(port, settings, variables))
+        started.enter_context(_console(port, variables, browser and sys.stderr.isatty()))
         worker = _Worker(target or _DEMO_APP, variables, settings.drain_seconds)
         started.callback(worker.stop)
         for edited in _edits(target):
@@ -74,9 +77,19 @@ def _console_port() -> int:
 
 
 @contextmanager
-def _console(port: int, variables: dict[str, str], browser: bool) -> Iterator[None]:
+def _public_url(port: int, settings: Settings, variables: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Give the worker, and scripts that use the same database, the console's address unless the user named one."""
     if not is_free(port):
         raise ConfigError(f"Port {port} is taken: give the console another with --port")
+    # One that was killed has left its address behind.
+    named = settings.public_url != dev_url(settings.mongo.uri, settings.mongo.database) and settings.public_url
+    url = named or f"http://127.0.0.1:{port}"
+    with announced(url, variables.get("HEADRACE_MONGO__URI", settings.mongo.uri), settings.mongo.database):
+        yield {"HEADRACE_PUBLIC_URL": url}
+
+
+@contextmanager
+def _console(port: int, variables: dict[str, str], browser: bool) -> Iterator[None]:
     command = [sys.executable, "-m", "headrace", "serve", "--port", str(port)]
     process = subprocess.Popen(command, env={**os.environ, **variables}, start_new_session=True)
 
@@ -169,6 +182,8 @@ def _development_defaults(settings: Settings) -> dict[str, str]:
         "metrics_host": "127.0.0.1",
         "metrics_port": settings.metrics_port if settings.metrics_port and is_free(settings.metrics_port) else 0,
         "drain_seconds": _DRAIN_SECONDS,
+        # A page in development has a port of its own. It can read only what it has a token for.
+        "allowed_origins": "*",
     }
     unset = {
         f"HEADRACE_{name.upper()}": str(value)

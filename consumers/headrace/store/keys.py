@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Collection
 
 import msgspec
 
@@ -56,6 +57,10 @@ class Keys:
     async def active(self, digest: str) -> Key | None:
         found = await self._database.find(KEYS, {"_id": digest, "revoked": None})
         return next(iter(readable(KEYS, found, Key)), None)
+
+    async def still_active(self, digests: Collection[str]) -> set[str]:
+        where = {"_id": {"$in": list(digests)}, "revoked": None}
+        return {each["_id"] for each in await self._database.find(KEYS, where, fields=())}
 
     async def ever_made(self) -> bool:
         """Whether any key exists. Revoked ones count, so that revoking the last does not open the server."""
