@@ -18,6 +18,7 @@ APP = "tests.formats.app:app"
 WORKSPACE = "acme"
 EVENT_TIME_MS = 1_700_000_000_000
 KEYS = {"keys": [base64.b64encode(b"not a secret, and for tests only").decode()]}
+STREAM_TOKEN = "not-a-secret-and-for-tests-only".ljust(43, "0")
 _ANY_BYTES = "surrogateescape"
 DIRECTORY = Path(__file__).parent
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
+from unittest.mock import patch
 
 from pydantic import SecretStr
 
@@ -155,6 +156,15 @@ def leave_tombstones_and_a_rule(fleet, tenant):
     client.workspaces.erase("half erased", wait=False)
 
 
+def leave_a_stream_url(fleet, tenant):
+    worker = fleet.start(fixture.APP, **PATIENT)
+    tenant.start("plain", run_id="completed").result(60)
+    settings = changed(fleet.settings, public_url="https://example.com")
+    with Client(settings) as client, patch("secrets.token_urlsafe", return_value=fixture.STREAM_TOKEN):
+        client.run("completed", workspace=tenant.name).stream_url("tokens")
+    worker.kill()
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
@@ -164,6 +174,7 @@ FIXTURES = {
     "format-1-reruns": leave_forks_at_every_stage,
     "format-1-encrypted": leave_encrypted_runs,
     "format-1-erased": leave_tombstones_and_a_rule,
+    "format-1-stream-urls": leave_a_stream_url,
 }
 
 

@@ -11,6 +11,7 @@ from headrace.model.durations import DAY_MS
 from headrace.model.records import Outgoing
 from headrace.store import schema, workspace_data
 from headrace.store.keys import Keys
+from headrace.store.stream_urls import StreamUrls
 from headrace.testing import Kit
 from tests.apps import personal as apps
 from tests.support.personal import documents_in, holding, new_key, records_in, use_everything
@@ -205,6 +206,7 @@ def fill(kit, workspace):
     client.schedules.set("quick", headrace.Cron("0 3 * * *", input=MARKER, workspace=workspace))
     client.workflows.pause("middle", workspace=workspace)
     client.start(apps.middle, MARKER, workspace=workspace)
+    kit._world.call(StreamUrls(kit._connection.store.database).create(workspace, "unborn", "tokens", 10**9, None))
     kit._world.call(Keys(kit._connection.store.database).create(workspace))
 
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Raw
 
-from headrace.client import repair
+from headrace.client import repair, stream_urls
 from headrace.client.connection import Connection, new_id
 from headrace.client.deletion import delete_run
 from headrace.client.description import FullRunDescription, describe_fully
@@ -161,6 +161,21 @@ class AsyncRun(Generic[Result]):
         if data is None or not (of_entity and self._shape):
             return None if data is None else payloads.decode(data)
         return self._as_wanted(self._shape.fields(data), data, "the state")
+
+    async def stream_url(self, name: str, *, ttl: Duration = stream_urls.DEFAULT_TTL_SECONDS) -> str:
+        """Make an address at which a browser's EventSource reads this one stream, with no key, until `ttl` is over.
+
+        It may precede the run. Raises ConfigError if the setting `public_url` is missing.
+        """
+        return (await stream_urls.make_url(self._connection, self.workspace, self.run_id, name, ttl))[0]
+
+    async def revoke_stream_url(self, url: str) -> bool:
+        """Revoke an address, which also stops its open readers. False if it is not a valid address of this run."""
+        return bool(await stream_urls.revoke_url(self._connection, self._key, url))
+
+    async def revoke_stream_urls(self, name: str) -> int:
+        """Revoke every address of one stream, and return how many there were."""
+        return await stream_urls.revoke_urls(self._connection, self._key, name)
 
     async def cancel(self, *, force: bool = False) -> None:
         """Ask for the run to be cancelled, and return once Kafka has the request. `force` skips its clean-up."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from headrace.model.dev_server import dev_url
 from headrace.model.durations import parse_duration, parse_rate
 from headrace.model.errors import ConfigError
 from headrace.model.local_stack import Addresses, read_addresses
@@ -261,6 +262,9 @@ def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
     sources.add_environment()
     sources.add(overrides, "")
     try:
-        return Settings(**sources.merged())
+        settings = Settings(**sources.merged())
+        if settings.public_url is None and (url := dev_url(settings.mongo.uri, settings.mongo.database)):
+            settings.public_url = url
+        return settings
     except ValidationError as error:
         raise ConfigError(sources.explain(error)) from None

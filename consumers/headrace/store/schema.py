@@ -80,6 +80,9 @@ MAIL = _collection(
     per_run=True,
     lapses=True,
 )
+STREAM_URLS = _collection(
+    "stream_urls", _index("by_digest", "digest"), _index("expires", "expires"), per_run=True, lapses=True
+)
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True
