@@ -138,6 +138,12 @@ SET_ONGOING = Transition(
     guard={"_id": Given("key"), "epoch": GIVEN},
     sets={"ongoing": GIVEN},
 )
+SET_STREAMS = Transition(
+    "The owner is about to write the first chunk or checkpoint of a step.",
+    before=(RUNNING,),
+    guard={"_id": Given("key"), "epoch": GIVEN},
+    sets={"streams": True},
+)
 SET_TAGS = Transition(
     "The owner stores the tags that the workflow has set, since it has not let go soon after.",
     before=(RUNNING,),

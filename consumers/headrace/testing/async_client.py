@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Coroutine
 from functools import wraps
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from headrace.client.async_run import AsyncRun
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
@@ -14,11 +14,14 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
 from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.streams import AsyncChunks
 from headrace.client.workspaces import AsyncWorkspaces
+from headrace.model.streams import Chunk
 from headrace.testing.world import World
 
 _PARTS = (
     AsyncRun,
+    AsyncChunks,
     AsyncLocks,
     AsyncRows,
     AsyncRuns,
@@ -50,6 +53,14 @@ class OnKitsLoop:
     async def close(self) -> None:
         """It lives as long as its kit, so that code under test may close it."""
 
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (chunk := await self._finish(_next_of(cast(AsyncChunks, self._target)))) is None:
+            raise StopAsyncIteration
+        return chunk
+
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
         if not inspect.ismethod(member):
@@ -78,3 +89,7 @@ class OnKitsLoop:
         if isinstance(value, Paged):
             return Paged(lambda cursor: self._finish(value.read(cursor)))
         return OnKitsLoop(self._world, value, self._turn) if isinstance(value, _PARTS) else value
+
+
+async def _next_of(chunks: AsyncChunks) -> Chunk | None:
+    return await anext(chunks, None)

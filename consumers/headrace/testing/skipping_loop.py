@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 
+from headrace.client.stream_pages import StreamPages
 from headrace.fleet.runtime.tasks import Tasks
 from headrace.sdk.steps import running_step
 from headrace.testing.virtual_loop import JumpingSelector, VirtualLoop
@@ -58,7 +59,7 @@ class SkippingLoop(VirtualLoop):
 
     @contextmanager
     def users_code(self) -> Iterator[None]:
-        """Unless this task is in asyncio.sleep, what it waits for is taken to be real."""
+        """Unless this task is in asyncio.sleep or waits for a stream, what it waits for is taken to be real."""
         task = asyncio.current_task(self)
         assert task is not None
         self._in_users_code.add(task)
@@ -120,7 +121,7 @@ class SkippingLoop(VirtualLoop):
 def _sleeps(task: asyncio.Task[Any]) -> bool:
     awaited: Any = task.get_coro()
     while (code := getattr(awaited, "cr_code", None)) is not None:
-        if code is asyncio.sleep.__code__:
+        if code is asyncio.sleep.__code__ or code is StreamPages.wait.__code__:
             return True
         awaited = awaited.cr_await
     return False
