@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from headrace.model.runs import Status
+    from headrace.model.streams import Chunk
     from headrace.sdk.app import App
     from headrace.sdk.context import Context
     from headrace.sdk.entities import Entity, query, signal, update
@@ -41,6 +42,7 @@ __all__ = [
     "AsyncRun",
     "BadInput",
     "Cancelled",
+    "Chunk",
     "Client",
     "ConfigError",
     "Context",
@@ -100,6 +102,7 @@ _HOMES = {
         "Unavailable",
     ),
     "model.runs": ("Status",),
+    "model.streams": ("Chunk",),
     "sdk.app": ("App",),
     "sdk.context": ("Context",),
     "sdk.entities": ("Entity", "query", "signal", "update"),

@@ -14,6 +14,7 @@ from headrace.client.description import FullRunDescription, describe_fully
 from headrace.client.endings import RunEnding
 from headrace.client.retry import retry
 from headrace.client.run_detail import plain_or_text, read_detail
+from headrace.client.streams import AsyncChunks, StreamReader
 from headrace.client.timeline import Span
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
@@ -21,6 +22,7 @@ from headrace.model.encrypted import KeyMissing, is_encrypted, shown_json
 from headrace.model.errors import BadInput, Code, Refused, Rejected, RunFailed, Unavailable
 from headrace.model.messages import Cancel, Message, Query, Signal, Update
 from headrace.model.runs import Head, Status, scoped
+from headrace.model.streams import Chunk
 from headrace.model.topics import CONTROL
 from headrace.sdk.app import WorkflowDefinition, definition_of, workflow_name
 from headrace.sdk.codec import Codec, encode, plain_if_possible
@@ -132,6 +134,20 @@ class AsyncRun(Generic[Result]):
     async def timeline(self) -> list[Span]:
         """What the run has done and is doing, in order, with values as plain JSON. Of a long run, it is the end."""
         return (await read_detail(self._connection, self.workspace, self.run_id)).timeline
+
+    def stream(self, name: str, *, after: str | None = None, timeout: Duration | None = None) -> AsyncIterator[Chunk]:
+        """Iterate over a stream's chunks, from its start or `after` a chunk's id, until it is closed or the run ends.
+
+        The run need not exist yet. Raises TimeoutError if no chunk comes for as long as `timeout`.
+        """
+        return AsyncChunks(self._reader(name, after), timeout)
+
+    async def streams(self) -> list[str]:
+        """The names of the streams that the run has written, oldest first."""
+        return await self._connection.store.streams.names(self._key)
+
+    def _reader(self, name: str, after: str | None) -> StreamReader:
+        return self._connection.streams.reader(self._key, name, after)
 
     async def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> None:
         """Send a signal, and return once Kafka has it. It is delivered once per `id`, and may precede the run."""

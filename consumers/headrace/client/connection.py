@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from headrace.broker.ports import Broker
 from headrace.client.endings import RunEndings
 from headrace.client.fleet_features import FleetFeatures
+from headrace.client.streams import Streams
 from headrace.client.waiters import Waiters
 from headrace.encryption import with_encryption
 from headrace.model.errors import BadInput, Code, ConfigError, SendDenied, Unavailable
@@ -45,6 +46,7 @@ class Connection:
         self.store = Store(database)
         self.broker = broker
         self.waiters = Waiters(self.store)
+        self.streams = Streams(self.store)
         self.endings = RunEndings(self.store)
         self.stamps = Stamps(secrets.token_hex(5))
         self.counts = RunCounts(database)
@@ -143,5 +145,6 @@ class Connection:
     async def close(self) -> None:
         await self._features.close()
         await self.waiters.close()
+        await self.streams.pages.close()
         await self.broker.close()
         await self.store.database.close()

@@ -1,10 +1,13 @@
 """The blocking handle on one run."""
 
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from headrace.client.async_run import SAME_INPUT, AsyncRun
 from headrace.client.blocking import Blocking, blocking
+from headrace.client.streams import Chunks
 from headrace.model.durations import Duration
+from headrace.model.streams import Chunk
 
 Result = TypeVar("Result")
 
@@ -43,6 +46,14 @@ class Run(Blocking, Generic[Result]):
         """Start a new run of the same workflow, which reuses nothing."""
         return Run(self._runner, self._runner.call(self._wrapped.restart(input=input, run_id=run_id)))
 
+    def stream(self, name: str, *, after: str | None = None, timeout: Duration | None = None) -> Iterator[Chunk]:
+        """Iterate over a stream's chunks, from its start or `after` a chunk's id, until it is closed or the run ends.
+
+        The run need not exist yet. Raises TimeoutError if no chunk comes for as long as `timeout`.
+        """
+        return Chunks(self._runner, self._wrapped._reader(name, after), timeout)
+
+    streams = blocking(AsyncRun.streams)
     describe = blocking(AsyncRun.describe)
     timeline = blocking(AsyncRun.timeline)
     signal = blocking(AsyncRun.signal)

@@ -11,7 +11,7 @@ from headrace.encryption.keyring import Keyring
 from headrace.model.encrypted import AWAITS_KEY, HIDDEN, MARK, as_text, from_text, is_encrypted
 from headrace.model.payloads import NULL
 from headrace.store.database import Database, Document, Filter, Inserted, Update
-from headrace.store.schema import JOURNAL, LOCKS, MAIL, RUNS, SCHEDULES, grouped
+from headrace.store.schema import JOURNAL, LOCKS, MAIL, RUNS, SCHEDULES, STREAMS, grouped
 
 # The parts of an error that stay readable. Runs are found by the code.
 _ERROR_IDS = ("code", "type")
@@ -71,6 +71,17 @@ def _find_plan(document: Document, name: str) -> Iterator[_Found]:
         yield from _find_input(plan, "input")
 
 
+def _encrypt_progress(document: Document, name: str, encrypt: Encrypter) -> None:
+    if "progress" in document[name]:
+        document[name] = dict(document[name])
+        _encrypt_bytes(document[name], "progress", encrypt)
+
+
+def _find_progress(document: Document, name: str) -> Iterator[_Found]:
+    if isinstance(ongoing := document[name], dict) and "progress" in ongoing:
+        yield from _find_bytes(ongoing, "progress")
+
+
 def _encrypt_error(document: Document, name: str, encrypt: Encrypter) -> None:
     error = document[name]
     ids = {field: error[field] for field in _ERROR_IDS if field in error}
@@ -119,9 +130,11 @@ _FIELDS: dict[str, dict[str, _Field]] = {
     RUNS: {
         "input": _Field(_encrypt_input, _find_input),
         "error": _Field(_encrypt_error, _find_error),
+        "ongoing": _Field(_encrypt_progress, _find_progress),
         "parked": _Field(_encrypt_why_parked, _find_why_parked),
     },
     JOURNAL: {"entries": _BYTES},
+    STREAMS: {"chunks": _BYTES, "checkpoints": _BYTES},
     MAIL: {"letter": _BYTES, "answer": _BYTES},
     SCHEDULES: {"plan": _Field(_encrypt_plan, _find_plan)},
     LOCKS: {"holders": _Field(_encrypt_holders, _find_holders)},

@@ -76,6 +76,8 @@ class Ongoing(Struct, frozen=True, omit_defaults=True):
     # The names of the signals that its code waits for, and the ids of those that it has and has not read.
     awaits: tuple[str, ...] = ()
     unread: tuple[str, ...] = ()
+    # What those steps last gave to `heartbeat`, as a JSON object by call.
+    progress: bytes = b""
 
 
 class Parked(Struct, frozen=True):
@@ -158,6 +160,8 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     copy_id: str = ""
     copy_pages: int = 0
     ongoing: Ongoing | None = None
+    # A step has written chunks or checkpoints, so each new owner reads and fences their log.
+    streams: bool = False
     # The first journal document that still counts, and the first whose effects may not have been carried out.
     base: int = 0
     outbox: int = 0

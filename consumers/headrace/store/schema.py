@@ -72,6 +72,7 @@ RUNS = _collection(
     sharded=True,
 )
 JOURNAL = _collection("journal", per_run=True)
+STREAMS = _collection("streams", _index("marked", "marks", "_id", only_with="marks"), per_run=True)
 MAIL = _collection(
     "mail",
     _index("unread", "run", "rank", "order", only_with="rank"),

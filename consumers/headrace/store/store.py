@@ -14,6 +14,7 @@ from headrace.store.locks import Locks
 from headrace.store.meters import Meters
 from headrace.store.schema import INDEXES
 from headrace.store.shown_mail import ShownMail
+from headrace.store.streams import StreamLogs
 from headrace.store.workers import Workers
 
 
@@ -23,6 +24,7 @@ class Store:
         self.now = database.now_ms
         self.heads = Heads(database)
         self.journal = Journal(database)
+        self.streams = StreamLogs(database)
         self.inbox = Inbox(database)
         self.shown_mail = ShownMail(database)
         self.fork_copies = ForkCopies(database)
