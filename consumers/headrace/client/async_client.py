@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -12,6 +11,7 @@ from headrace.client.async_run import AsyncRun, Expected, signal_message
 from headrace.client.connection import Connection, new_id
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
+from headrace.client.large_values import LargeOutgoing
 from headrace.client.locks import AsyncLocks
 from headrace.client.portable import PortableConnection
 from headrace.client.retention import AsyncRetention
@@ -22,6 +22,7 @@ from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code
 from headrace.model.features import Feature
 from headrace.model.messages import DEFAULT_WORKSPACE, Start
+from headrace.model.records import Outgoing
 from headrace.model.settings import Settings, load_settings
 from headrace.model.tags import check_tags
 from headrace.model.topics import CONTROL, START_LANES
@@ -167,17 +168,25 @@ class AsyncClient:
         else:
             pairs = (pair for pair in zip(run_ids, inputs, strict=True))
         runs: list[AsyncRun[Result]] = []
-        while chunk := list(islice(pairs, _SEND_AT_ONCE)):
-            records, tagged = [], False
-            for run_id, input in chunk:
-                start = _start(expected, input, workspace, run_id, chain)
-                start.tags = _checked(tags(input)) if callable(tags) else shared
-                tagged = tagged or start.tags is not None
-                records.append(outgoing(topic, run_id, start))
+        records: list[Outgoing] = []
+        tagged = False
+
+        async def send() -> None:
             if tagged:
                 await connection.require(Feature.TAGS)
             await connection.send(records)
-            runs += [AsyncRun(connection, workspace, run_id, expected) for run_id, _ in chunk]
+            records.clear()
+
+        for run_id, input in pairs:
+            start = _start(expected, input, workspace, run_id, chain)
+            start.tags = _checked(tags(input)) if callable(tags) else shared
+            tagged = tagged or start.tags is not None
+            records.append(record := outgoing(topic, run_id, start))
+            runs.append(AsyncRun(connection, workspace, run_id, expected))
+            if len(records) == _SEND_AT_ONCE or type(record) is LargeOutgoing:
+                await send()
+        if records:
+            await send()
         return runs
 
 

@@ -12,6 +12,7 @@ from headrace.client.connection import Connection, new_id
 from headrace.client.deletion import delete_run
 from headrace.client.description import FullRunDescription, describe_fully
 from headrace.client.endings import RunEnding
+from headrace.client.large_values import read_value
 from headrace.client.retry import retry
 from headrace.client.run_detail import plain_or_text, read_detail
 from headrace.client.streams import AsyncChunks, StreamReader
@@ -92,8 +93,9 @@ class AsyncRun(Generic[Result]):
         self._check_workflow(ending)
         if ending.result is not None:
             definition = self._expected and self._expected.definition
-            value: Result = _decoded(ending.result, definition.codecs[1] if definition else None)
-            value = self._as_wanted(value, ending.result, "the result")
+            data = await self._whole(ending.result, payloads.types_of(ending.result), "the result")
+            value: Result = _decoded(data, definition.codecs[1] if definition else None)
+            value = self._as_wanted(value, data, "the result")
             return value
         if ending.error is not None:
             raise RunFailed(ending.error.code, ending.error.message)
@@ -125,11 +127,12 @@ class AsyncRun(Generic[Result]):
         store = self._connection.store
         if (head := await store.heads.get(self._key)) is None:
             return FullRunDescription(self.workspace, self.run_id, Status.UNKNOWN)
-        input = plain_or_text(shown_json(head.input))
-        if (codec := self._input_codec(head)) is not None and not is_encrypted(head.input):
-            with suppress(BadInput):
-                input = codec.decode(head.input, head.types)
-        return await describe_fully(store, head, input)
+        data = shown_json(head.input)
+        with suppress(BadInput):
+            data = await self._whole(data, head.types, "the input")
+            if (codec := self._input_codec(head)) is not None and not is_encrypted(head.input):
+                return await describe_fully(store, head, _decoded(data, codec))
+        return await describe_fully(store, head, plain_or_text(data))
 
     async def timeline(self) -> list[Span]:
         """What the run has done and is doing, in order, with values as plain JSON. Of a long run, it is the end."""
@@ -248,6 +251,9 @@ class AsyncRun(Generic[Result]):
             value, data, f"{what} of {name}", f"for its types, use client.run(run_id, workflow={name})"
         )
 
+    async def _whole(self, json: bytes | Raw, types: str, what: str) -> bytes:
+        return await read_value(self._connection.store.values, self._key, json, types, f"{what} of run {self.run_id}")
+
     async def _head(self) -> Head:
         if (head := await self._connection.store.heads.get(self._key)) is None:
             raise Refused(f"The workspace {self.workspace} has no run {self.run_id}")
@@ -278,7 +284,7 @@ class AsyncRun(Generic[Result]):
         async with _within(timeout, f"run {self.run_id} has not answered the {tag} {name} (id {id})"):
             reply = await self._connection.waiters.answer(identity)
         if reply.failure is None:
-            data = payloads.with_types(reply.result, reply.types)
+            data = await self._whole(reply.result, reply.types, f"the answer to {name}")
             answer = _decoded(data, signature.result if signature else None)
             return self._as_wanted(answer, data, f"the answer to {name}") if isinstance(handler, str) else answer
         if reply.failure.type == Rejected.__name__:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from headrace.broker.ports import Broker
 from headrace.client.endings import RunEndings
 from headrace.client.fleet_features import FleetFeatures
+from headrace.client.large_values import LargeOutgoing, encode_apart, withdraw_unsent
 from headrace.client.streams import Streams
 from headrace.client.waiters import Waiters
 from headrace.encryption import with_encryption
@@ -66,7 +67,11 @@ class Connection:
         return cls(settings, MongoDatabase(settings, wait_out_outages=False), KafkaBroker(settings))
 
     def outgoing(self, lane: str, key: str, message: Message | RowMessage) -> Outgoing:
-        return Outgoing(lane, key.encode(), encode_message(message), trace_headers())
+        try:
+            return Outgoing(lane, key.encode(), encode_message(message), trace_headers())
+        except BadInput as refusal:
+            value, apart = encode_apart(message, refusal)
+        return LargeOutgoing(lane, key.encode(), value, trace_headers(), apart=apart)
 
     @property
     def kafka(self) -> "KafkaBroker":
@@ -92,9 +97,22 @@ class Connection:
         self.check([each for each in await self.offer(records) if isinstance(each, SendFailure)], len(records))
 
     async def offer(self, records: Sequence[Outgoing]) -> list[Position | SendFailure]:
-        """Send records, and return each one's outcome. If their topics turn out not to exist, they are created."""
+        """Store the records' large values, send the records, and return each one's outcome."""
         if self.settings.encryption.keys:
             await self.require(Feature.ENCRYPTION)
+        if not (large := [record.apart for record in records if type(record) is LargeOutgoing]):
+            return await self._offer(records)
+        await self.require(Feature.LARGE_VALUES)
+        sender = new_id()
+        for each in large:
+            await self.prepare(each.workspace)
+            await self.store.values.put(each.key, each.reference, each.json, sender=sender)
+        outcomes = await self._offer(records)
+        await withdraw_unsent(self.store.values, records, outcomes, sender)
+        return outcomes
+
+    async def _offer(self, records: Sequence[Outgoing]) -> list[Position | SendFailure]:
+        """If the records' topics turn out not to exist, they are created."""
         lanes = {record.lane for record in records}
         if lanes <= self._lanes_seen:
             return await self.broker.send(records, timeout_seconds=self.send_seconds)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from msgspec import Raw
 
-from headrace.client.connection import Connection
+from headrace.client.connection import Connection, new_id
 from headrace.engine.replay.forking import fork_journal, fork_points, is_entity, undone_by
 from headrace.model.call_keys import CallKey
 from headrace.model.encrypted import decrypted
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.features import Feature
 from headrace.model.journal import Entry
+from headrace.model.large_values import reference_of, references_of
 from headrace.model.messages import Start
 from headrace.model.payloads import check_name, types_of, with_types
 from headrace.model.runs import Head, Status, identity_of, scoped
@@ -52,6 +53,7 @@ async def fork(connection: Connection, head: Head, from_step: str, run_id: str |
         return existing
     reused = fork_journal(head, journal, points[call], store.now())
     await _check_nothing_is_undone(store, head, journal, reused, call)
+    await _copy_large_values(store, head, start, reused)
     start.copy_id, start.copy_pages = await store.fork_copies.add(scoped(head.workspace, str(start.run_id)), reused)
     return await _send(connection, start)
 
@@ -60,7 +62,10 @@ async def restart(connection: Connection, head: Head, input: bytes | None = None
     """Start a run that reuses nothing, with this one's input unless it is given another."""
     await connection.require(Feature.RERUNS)
     start = _restart_of(head, input, run_id)
-    return await _existing(connection.store, start) or await _send(connection, start)
+    if existing := await _existing(connection.store, start):
+        return existing
+    await _copy_large_values(connection.store, head, start)
+    return await _send(connection, start)
 
 
 async def restart_all(connection: Connection, heads: Sequence[Head]) -> dict[str, str]:
@@ -83,6 +88,7 @@ async def restart_all(connection: Connection, heads: Sequence[Head]) -> dict[str
                 continue
             try:
                 outgoing.append(connection.outgoing(BATCH, str(starts[key].run_id), starts[key]))
+                await _copy_large_values(store, found[key], starts[key])
             except BadInput as error:
                 reasons[key] = error.message
         await connection.send(outgoing)
@@ -111,6 +117,14 @@ def _start(head: Head, input: bytes, run_id: str | None, verb: str, request: byt
         tags=from_stored(head.tags) or None,
         origin=head.run_id,
     )
+
+
+async def _copy_large_values(store: Store, head: Head, start: Start, reused: Sequence[Entry] = ()) -> None:
+    """The new run gets its own, since it may outlive its origin."""
+    references = {reference_of(start.types), *(reference for entry in reused for reference in references_of(entry))}
+    if large := [each for each in references if each is not None]:
+        await store.database.sync_clock()
+        await store.values.copy(head.key, _key_of(start), large, sender=new_id())
 
 
 def _key_of(start: Start) -> str:

@@ -39,6 +39,7 @@ class Code(StrEnum):
     LOOP_DETECTED = "LOOP_DETECTED"
     KEY_MISSING = "KEY_MISSING"
     WORKSPACE_CLOSED = "WORKSPACE_CLOSED"
+    VALUE_MISSING = "VALUE_MISSING"
 
 
 class HeadraceError(Exception):

@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections import deque
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -14,6 +15,8 @@ import pydantic_core
 from headrace.model.errors import BadInput, Code
 
 MAX_BYTES = 900_000
+# For the values that may be stored apart; see `large_values.py`.
+MAX_LARGE_BYTES = 32_000_000
 # Values up to this size are held without counting; larger ones are read only once there is room for them.
 SMALL_BYTES = 4096
 MAX_TYPES_BYTES = 64_000
@@ -22,7 +25,9 @@ MAX_NAME_BYTES = 256
 NULL = b"null"
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+# As signed bytes, 1 and -1.
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _decode = msgspec.json.Decoder().decode
 
 
@@ -100,7 +105,7 @@ def _fields_without_binary(model: Any, serializer: pydantic_core.SchemaSerialize
     return fields
 
 
-def encode(value: object, what: str) -> bytes:
+def encode(value: object, what: str, *, large: bool = False) -> bytes:
     """JSON for a value, a Pydantic model or a dataclass. `what` names it in the error."""
     try:
         data = _to_json(value)
@@ -109,7 +114,7 @@ def encode(value: object, what: str) -> bytes:
             raise _too_deep(what) from None
         raise BadInput(Code.INVALID_JSON, f"{what} cannot be stored as JSON: {error}") from None
     if len(data) > MAX_NESTING:
-        check_limits(data, what)
+        check_limits(data, what, large=large)
     # `in` is several times slower than `find` on short bytes.
     if (data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0) and re.search(rb"NaN|Infinity", _STRING.sub(b"", data)):
         raise BadInput(Code.INVALID_JSON, f"{what} cannot be stored as JSON: it holds NaN or an infinity")
@@ -124,18 +129,19 @@ def decode(data: bytes | msgspec.Raw) -> Any:
         raise BadInput(Code.INVALID_JSON, f"the value cannot be read: {error}") from None
 
 
-def check_limits(data: bytes, what: str, *, envelope: int = 0) -> None:
+def check_limits(data: bytes, what: str, *, envelope: int = 0, large: bool = False) -> None:
     """Raise BadInput if JSON is too large or too deep. `envelope` is how many levels wrap the users' values."""
-    if len(data) > MAX_BYTES:
-        raise BadInput(Code.LIMIT_EXCEEDED, f"{what} is {len(data):,} bytes; the size limit is 900 KB")
+    if len(data) > (MAX_LARGE_BYTES if large else MAX_BYTES):
+        limit = "32 MB" if large else "900 KB"
+        raise BadInput(Code.LIMIT_EXCEEDED, f"{what} is {len(data):,} bytes; the size limit is {limit}")
     allowed = MAX_NESTING + envelope
     if data.count(b"[") + data.count(b"{") <= allowed:
         return
-    depth = 0
-    for bracket in _STRING.sub(b"", data).translate(None, _NOT_BRACKETS):
-        depth += 1 if bracket in b"[{" else -1
-        if depth > allowed:
-            raise _too_deep(what)
+    # Most strings hold no bracket, and dropping their pairs of quotes is far quicker than matching them.
+    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    changes = memoryview(_STRING.sub(b"", structure).translate(_DEPTH_CHANGES)).cast("b")
+    if max(accumulate(changes), default=0) > allowed:
+        raise _too_deep(what)
 
 
 def _too_deep(what: str) -> BadInput:

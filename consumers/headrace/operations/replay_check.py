@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.client.connection import Connection
 from headrace.engine.replay.execution import Execution
-from headrace.engine.replay.interface import Begin, Close
+from headrace.engine.replay.interface import Begin, Close, Loaded
 from headrace.engine.replay.letting_go import Handover
 from headrace.fleet.runs.containment import contained
 from headrace.fleet.runs.users_logs import follow_users_logs
@@ -18,6 +18,7 @@ from headrace.model.payloads import with_types
 from headrace.model.runs import OPEN, Head, Status
 from headrace.sdk.catalog import Catalog
 from headrace.store.listing import Listing
+from headrace.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ async def check_open_runs(
         if (
             problem := ("park", "its journal cannot be read")
             if journal is None
-            else _replay(catalog, head, journal, store.now())
+            else await _replay(store, catalog, head, journal)
         ):
             checked.misfits.append(Misfit(head.workspace, head.run_id, head.workflow, head.version, *problem))
     return checked
@@ -67,11 +68,13 @@ async def _sample(listing: Listing, size: int, workflow: str | None, workspace: 
                 yield key
 
 
-def _replay(catalog: Catalog, head: Head, journal: list[Entry], now: int) -> tuple[str, str] | None:
+async def _replay(store: Store, catalog: Catalog, head: Head, journal: list[Entry]) -> tuple[str, str] | None:
     # Neither its lost owners nor its start time have to do with the code.
     head = replace(head, attempt=1, not_before=None, deadline=2**62, parked=None)
-    execution = Execution(catalog, 1, head, FEATURES, muted=True)
+    execution, now = Execution(catalog, 1, head, FEATURES, muted=True), store.now()
     decision = contained(execution, Begin(journal), now)
+    while decision.needs is not None:
+        decision = contained(execution, Loaded(await store.values.get(head.key, decision.needs)), now)
     unclaim = execution.unclaim(Handover(False, 0, ""), now)
     contained(execution, Close(), now)
     if unclaim.parked is not None:

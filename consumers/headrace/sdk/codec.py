@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import pydantic
 
-from headrace.model import payloads
+from headrace.model import large_values, payloads
 from headrace.model.errors import BadInput, Code
 from headrace.model.notices import warn_once
 from headrace.sdk.values import shapes
@@ -46,6 +46,8 @@ class Codec:
 
     def decode(self, data: bytes | msgspec.Raw, types: str = "") -> Any:
         if types:
+            if types.startswith(large_values.MARK):
+                raise large_values.missing(self._what)
             return self.read(data, shapes.unpack(types))
         try:
             return self._from_json(bytes(data))
@@ -122,12 +124,12 @@ class Codec:
 
     def _to_json(self, value: Any) -> bytes:
         try:
-            return payloads.encode(value, self._what)
+            return payloads.encode(value, self._what, large=True)
         except BadInput as error:
             if error.code != Code.INVALID_JSON:
                 raise
             if "NaN" not in error.message and (data := self.hint.to_json(value)) is not None:
-                payloads.check_limits(data, self._what)
+                payloads.check_limits(data, self._what, large=True)
                 return data
             raise BadInput(self._code, error.message) from None
 
@@ -148,7 +150,7 @@ class Codec:
 
 def encode(value: Any, what: str, codec: Codec | None = None) -> bytes:
     """Encode a value that is sent. With no `codec`, its reader's hint is not known, so all its types go along."""
-    data = payloads.encode(value, what)
+    data = payloads.encode(value, what, large=True)
     if is_plain(value) and not (codec and codec.hint.has_choices):
         return data
     return typed(data, codec.shape_of(value, data) if codec else _every_type(value, data, what), what)
@@ -164,7 +166,9 @@ def plain_if_possible(value: Any, data: bytes, what: str, remedy: str) -> Any:
 
 def typed(data: bytes, shape: Shape, what: str) -> bytes:
     types = shapes.pack(shape)
-    if types and len(types) > min(payloads.MAX_TYPES_BYTES, payloads.MAX_BYTES - 2000 - len(data)):
+    # A large value is stored apart, and its reference goes among its types.
+    room = payloads.MAX_TYPES_BYTES - 100 if len(data) > payloads.MAX_BYTES else payloads.MAX_BYTES - 2000 - len(data)
+    if types and len(types) > min(payloads.MAX_TYPES_BYTES, room):
         warn_once(f"{what} is too large for its types to be stored beside it, so it is read from its JSON alone")
         return data
     return payloads.with_types(data, types)

@@ -48,6 +48,8 @@ class _Rules:
         raise NotImplementedError
 
     def _plan(self, workflow: str, cron: str | None, tz: str, every_ms: int | None) -> Plan:
+        data = encode(self.input, "a schedule's input")
+        payloads.check_limits(data, "a schedule's input")
         return Plan(
             workflow=workflow,
             cron=cron,
@@ -55,7 +57,7 @@ class _Rules:
             every_ms=every_ms,
             overlap=self.overlap,
             catch_up=self.catch_up,
-            input=bytes(data := encode(self.input, "a schedule's input")),
+            input=bytes(data),
             types=payloads.types_of(data),
         )
 

@@ -10,7 +10,7 @@ from headrace.store import transitions
 from headrace.store.database import Database, Document
 from headrace.store.decoding import decode
 from headrace.store.names import Names
-from headrace.store.schema import JOURNAL, LAPSING, PER_RUN, RUNS, grouped, under
+from headrace.store.schema import JOURNAL, LAPSING, MAIL, PER_RUN, RUNS, VALUES, grouped, under
 from headrace.store.transition_kinds import update_heads
 
 _BATCH = 1000
@@ -74,13 +74,21 @@ class Expiry:
     async def remove_marked(self, keys: Sequence[str], *, tombstones: bool) -> list[str]:
         """Remove those of these runs that are marked, and return their keys."""
         database, marked = self._database, transitions.EXPIRE.where(keys=list(keys))
-        heads = await database.find(RUNS, marked, fields=("workflow",) if tombstones else ())
+        heads = await database.find(RUNS, marked, fields=("workflow", "ended"))
         if not (keys := [head["_id"] for head in heads]):
             return []
         for collection in PER_RUN:
             # Claims stay with a tombstone, and go on fencing off the run's former owners.
             but_claims = {"entries": {"$exists": True}} if tombstones and collection == JOURNAL else {}
-            await database.delete(collection, [{"_id": under(key), **but_claims} for key in keys])
+            filters: list[Document] = [{"_id": under(key), **but_claims} for key in keys]
+            # Most apps leave these empty, and one look costs less than a range for each run.
+            if collection not in (JOURNAL, MAIL) and not await database.find(collection, {}, fields=(), limit=1):
+                continue
+            if collection == VALUES and not tombstones:
+                # A value that was sent after the run's end may be for the next run of its id.
+                earlier = {"$lte": max(head.get("ended", 0) for head in heads)}
+                filters = [where | {"sent": sent} for where in filters for sent in (None, earlier)]
+            await database.delete(collection, filters)
         if tombstones:
             updates = [
                 transitions.LEAVE_TOMBSTONE.update(keys=its, workflow_was=workflow, now=database.now_ms())

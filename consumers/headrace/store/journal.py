@@ -8,6 +8,7 @@ import msgspec
 from headrace.model.call_keys import STATE
 from headrace.model.encrypted import KeyMissing, decrypted
 from headrace.model.journal import Crash, Ended, Entry, Fact, Page, Saved, decode_entries, encode_entries
+from headrace.model.large_values import MARK, references_in
 from headrace.store.database import Database, Document
 from headrace.store.large import Room, fill_in, size_of
 from headrace.store.schema import JOURNAL, grouped, under
@@ -16,12 +17,16 @@ from headrace.store.unreadable import report_unreadable
 # Well below MongoDB's 16 MB, since one entry may carry it past the mark.
 _PAGE_BYTES = 2_000_000
 _AT_ONCE = 4000
-_FIELDS = ("epoch", "entries", "saved")
+_FIELDS = ("epoch", "entries", "saved", "large")
+_REFERENCE = MARK.encode()
 _Last = TypeVar("_Last", bound=Entry)
 
 
 class Draft(msgspec.Struct, gc=False):
-    """A page that is ready to store. It holds the first `size` of the entries that it was made from."""
+    """A page that is ready to store. It holds the first `size` of the entries that it was made from.
+
+    Its `bytes` include the large values that it names, since a replay loads those.
+    """
 
     document: Document
     size: int
@@ -57,7 +62,9 @@ def draft(key: str, seq: int, epoch: int, entries: Sequence[Entry]) -> Draft:
             document["saved"] = True
         elif type(entry) is Fact and entry.call == STATE:
             document["state"] = True
-    return Draft(document, len(entries), len(data))
+    if data.find(_REFERENCE) >= 0:
+        document["large"] = sum(each.size for each in references_in(data))
+    return Draft(document, len(entries), len(data) + document.get("large", 0))
 
 
 def claim_draft(key: str, seq: int, epoch: int, crash: Crash | None) -> Draft:
@@ -123,7 +130,7 @@ class Journal:
             return
         by_run = grouped((document["_id"].rpartition("/")[0], document) for document in documents)
         for key in first_seqs:
-            if room(key, sum(size_of(document, "entries") for document in by_run[key])):
+            if room(key, sum(map(_size, by_run[key]))):
                 found[key] = by_run[key]
 
     async def _outline_one(self, key: str, seq: int, room: Room, found: dict[str, list[Document]]) -> None:
@@ -134,7 +141,7 @@ class Journal:
                 JOURNAL, {"_id": ids}, fields=_FIELDS, sort=[("_id", 1)], limit=_AT_ONCE, spare="entries"
             )
             documents += more
-            size_bytes += sum(size_of(document, "entries") for document in more)
+            size_bytes += sum(map(_size, more))
             if not room(key, size_bytes):
                 return
             if len(more) < _AT_ONCE:
@@ -193,6 +200,10 @@ def _from(key: str, seq: int) -> Document:
     return {"$gte": page_id(key, seq), "$lt": f"{key}0"}
 
 
+def _size(document: Document) -> int:
+    return size_of(document, "entries") + size_of(document, "large")
+
+
 def _page(document: Document) -> Page:
     data = document.get("entries")
     entries: list[Entry] = [] if data is None else list(decode_entries(decrypted(data, "The journal")))
@@ -203,7 +214,7 @@ def _page(document: Document) -> Page:
         document["epoch"],
         entries,
         "saved" in document,
-        len(data or b""),
+        _size(document),
         (int(queued[0]), int(queued[-1])) if queued else None,
         Crash(*crash) if crash else None,
     )

@@ -84,6 +84,7 @@ MAIL = _collection(
 STREAM_URLS = _collection(
     "stream_urls", _index("by_digest", "digest"), _index("expires", "expires"), per_run=True, lapses=True
 )
+VALUES = _collection("values", _index("check", "check"), per_run=True)
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True

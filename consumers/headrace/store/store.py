@@ -10,6 +10,7 @@ from headrace.store.heads import Heads
 from headrace.store.held import HeldRuns
 from headrace.store.inbox import Inbox
 from headrace.store.journal import Journal
+from headrace.store.large_values import LargeValues
 from headrace.store.locks import Locks
 from headrace.store.meters import Meters
 from headrace.store.schema import INDEXES
@@ -28,6 +29,7 @@ class Store:
         self.inbox = Inbox(database)
         self.shown_mail = ShownMail(database)
         self.fork_copies = ForkCopies(database)
+        self.values = LargeValues(database)
         self.due = DueRuns(database)
         self.held = HeldRuns(database)
         self.workers = Workers(database)

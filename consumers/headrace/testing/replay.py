@@ -13,13 +13,14 @@ from headrace.engine.replay.calls import Call, Task
 from headrace.engine.replay.context import Continue, RunContext
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.generation import Generation, Mismatch
-from headrace.engine.replay.interface import Begin, Close, Decision, Event
+from headrace.engine.replay.interface import Begin, Close, Decision, Event, Loaded
 from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.mailbox import Mailbox
 from headrace.engine.replay.programs import Handled
 from headrace.fleet.runs.containment import contained
 from headrace.model.errors import BadInput
 from headrace.model.journal import Entry, Saved
+from headrace.model.large_values import Reference
 from headrace.model.payloads import types_of, with_types
 from headrace.model.runs import Head
 from headrace.sdk.app import WorkflowDefinition, definition_of
@@ -166,13 +167,18 @@ class CheckedExecution(Execution):
         self._stand_in = stand_in
         self._report = report
         self._journal: list[Entry] = []
+        self._needs: Reference | None = None
+        self._loaded: dict[Reference, bytes | None] = {}
         self._checked: tuple[object, int] = (None, 0)
 
     def handle(self, event: Event, now: int) -> Decision:
         if isinstance(event, Begin):
             self._journal = list(event.journal)
+        elif isinstance(event, Loaded) and self._needs is not None:
+            self._loaded[self._needs] = event.data
         with noticing_steps(self._steps):
             decision = super().handle(event, now)
+        self._needs = decision.needs
         for call in decision.steps:
             call.step = self._stand_in(call.step)
         for entry in decision.entries:
@@ -195,7 +201,9 @@ class CheckedExecution(Execution):
         self._checked = (code, self._summary.outcomes)
         replay = _Replay(self._catalog, self.max_attempts, self.head, self._features, muted=True)
         now = code.generation.now
-        contained(replay, Begin([*self._journal, *self._summary.pending]), now)
+        decision = contained(replay, Begin([*self._journal, *self._summary.pending]), now)
+        while decision.needs is not None:
+            decision = contained(replay, Loaded(self._loaded[decision.needs]), now)
         again, parked = list(replay.trace), replay._parked
         contained(replay, Close(), now)
         if again == code.trace and parked is None:

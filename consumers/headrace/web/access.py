@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.web.authentication import NOBODY, Caller
-from headrace.web.bodies import HeldBody
+from headrace.web.bodies import MAX_LARGE_BODY_BYTES, HeldBody
 from headrace.web.paths import API, from_segment
 from headrace.web.problems import ProblemError, explain
 from headrace.web.request import ApiRequest, WebServices
@@ -20,6 +20,7 @@ from headrace.web.routes.runs import start_without_waiting
 _IN_WORKSPACE = re.compile(rf"{API}/workspaces/([^/]+)/(.*)", re.DOTALL)
 # These need no key: the token in the path is all the right there is. Each reads its own body, within its own bounds.
 _BY_TOKEN = re.compile(rf"{API}/(hooks|streams)/[^/]+")
+_TAKES_LARGE_VALUE = re.compile(r"runs(/[^/]+/(signal|update|restart))?")
 _LOOPBACK_HOST = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _READS = ("GET", "HEAD")
 _POLICY = (
@@ -91,6 +92,8 @@ class AccessMiddleware:
         _check_scope(caller, workspace, scope["path"])
         if acts and inside and workspace and inside[2] not in ("erasure", "reopen"):
             await self._services.closed.refuse(workspace)
+        if inside and _TAKES_LARGE_VALUE.fullmatch(inside[2]):
+            held.most_bytes = MAX_LARGE_BODY_BYTES
         body = await held.read(headers, receive, caller.workspace) if acts else b""
         request = scope["headrace.request"] = ApiRequest(self._services, caller, body, headers.get(b"idempotency-key"))
         if inside and workspace and inside[2] == "runs" and scope["method"] == "POST" and not scope["query_string"]:

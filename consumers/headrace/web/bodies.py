@@ -5,13 +5,17 @@ from collections import Counter
 from starlette.types import Receive
 
 from headrace.model.errors import Code
+from headrace.model.payloads import MAX_LARGE_BYTES
 from headrace.web.problems import ProblemError
 
 MAX_BODY_BYTES = 1_000_000
+# For the routes that take a large value.
+MAX_LARGE_BODY_BYTES = MAX_LARGE_BYTES + 100_000
 # These are not counted, so they are never refused: the number of connections bounds them.
 SMALL_BODY_BYTES = 16_384
-MAX_HELD_BYTES = 48_000_000
-MAX_WORKSPACE_BYTES = MAX_HELD_BYTES // 2
+MAX_HELD_BYTES = 72_000_000
+# A workspace's only body may be larger.
+MAX_WORKSPACE_BYTES = 24_000_000
 
 
 class HeldBody:
@@ -21,6 +25,7 @@ class HeldBody:
         self._held = held
         self._workspace: str | None = None
         self._counted_bytes = 0
+        self.most_bytes = MAX_BODY_BYTES
 
     async def read(self, headers: dict[bytes, bytes], receive: Receive, workspace: str | None) -> bytes:
         """Read the body within the limits. `workspace` is the one that the caller's key is confined to."""
@@ -49,13 +54,14 @@ class HeldBody:
     def _make_room(self, size_bytes: int) -> None:
         if size_bytes <= SMALL_BODY_BYTES or size_bytes <= self._counted_bytes:
             return
-        if size_bytes > MAX_BODY_BYTES:
+        if size_bytes > self.most_bytes:
+            share = "900 KB" if self.most_bytes <= MAX_BODY_BYTES else "32 MB"
             detail = (
-                f"The body is over {MAX_BODY_BYTES:,} bytes; an `input`, a `payload` or `rows` may take 900 KB of it"
+                f"The body is over {self.most_bytes:,} bytes; an `input`, a `payload` or `rows` may take {share} of it"
             )
             raise ProblemError(413, Code.LIMIT_EXCEEDED, detail)
         self._count(size_bytes)
-        if self._workspace is not None and self._held[self._workspace] > MAX_WORKSPACE_BYTES:
+        if self._workspace is not None and self._held[self._workspace] > max(MAX_WORKSPACE_BYTES, size_bytes):
             raise busy(f"This workspace has {MAX_WORKSPACE_BYTES:,} bytes of large bodies in the server")
         if self._held.total() > MAX_HELD_BYTES:
             raise busy(f"The server holds {MAX_HELD_BYTES:,} bytes of large bodies")

@@ -62,7 +62,7 @@ class ApiRequest:
         """Decode the body, or raise BadInput that names the field. No body counts as an empty object."""
         try:
             # The decoder skips over payloads without checking their encoding.
-            text = self.body if self.body.isascii() else self.body.decode("utf-8-sig")
+            text = self.body if self.body.isascii() else self.body.decode("utf-8-sig").encode()
             return msgspec.json.decode(text or b"{}", type=kind)
         except UnicodeDecodeError as error:
             raise BadInput(Code.INVALID_JSON, f"the body is not valid UTF-8 (byte {error.start})") from None
@@ -74,8 +74,8 @@ class ApiRequest:
             raise BadInput(Code.LIMIT_EXCEEDED, f"the body passes the nesting limit of {MAX_NESTING}") from None
 
 
-def checked(payload: msgspec.Raw, field: str) -> msgspec.Raw:
+def checked(payload: msgspec.Raw, field: str, *, large: bool = False) -> msgspec.Raw:
     """A user's JSON, untouched, once it is known to be within the limits."""
     if len(payload) > MAX_NESTING:
-        check_limits(bytes(payload), f"`{field}`")
+        check_limits(bytes(payload), f"`{field}`", large=large)
     return payload

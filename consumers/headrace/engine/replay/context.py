@@ -90,7 +90,7 @@ class RunContext:
         definition = definition_of(workflow)
         input_codec, codec = definition.codecs if isinstance(definition, WorkflowDefinition) else (None, UNTYPED)
         codec = UNTYPED if input_codec is None else codec
-        data = encode(input, f"the input of workflow {name}", input_codec)
+        data = self._encode(input, f"the input of workflow {name}", input_codec)
         types = payloads.types_of(data)
         key = generation.next_key(CallKind.CHILD.named(name))
         # Children that different generations start under one id must differ in their times, to be told apart.
@@ -135,7 +135,7 @@ class RunContext:
         generation = self._generation
         payloads.check_name(run_id, "run_id")
         payloads.check_name(name, "the signal's name")
-        data = encode(payload, f"the payload of signal {name}")
+        data = self._encode(payload, f"the payload of signal {name}")
         not_before = generation.now + to_ms(delay) if delay else None
         key = generation.next_key(CallKind.SIGNAL.named())
         letter = Letter(
@@ -203,12 +203,17 @@ class RunContext:
     def finish(self, result: Any = None) -> None:
         if not self._is_entity:
             raise HeadraceError("ctx.finish is for entities; a workflow ends by returning")
-        self._finished_with = encode(result, f"the result of {self._definition.name}")
+        self._finished_with = self._encode(result, f"the result of {self._definition.name}")
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         if self._is_entity:
             raise HeadraceError("An entity has no history limit, so it never needs ctx.continue_as_new")
-        raise Continue(encode(input, f"the input of workflow {self._definition.name}", self._definition.codecs[0]))
+        raise Continue(
+            self._encode(input, f"the input of workflow {self._definition.name}", self._definition.codecs[0])
+        )
+
+    def _encode(self, value: Any, what: str, codec: Codec | None = None) -> bytes:
+        return self._generation.storable(encode(value, what, codec), what)
 
     def _sent(self, value: Any) -> Call:
         """A call that has ended already, for an effect that is not waited for."""

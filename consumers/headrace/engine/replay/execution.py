@@ -21,6 +21,7 @@ from headrace.engine.replay.interface import (
     GiveUp,
     Handed,
     InboxRead,
+    Loaded,
     Park,
     Resume,
     StepEnded,
@@ -32,6 +33,7 @@ from headrace.engine.replay.interface import (
 from headrace.engine.replay.interpreter import is_note
 from headrace.engine.replay.letting_go import UNKNOWN_WORKFLOW_AFTER_MS, Handover, Standing, unclaim_of
 from headrace.engine.replay.live import LiveInterpreter
+from headrace.engine.replay.loading import Loading, load_entry
 from headrace.engine.replay.mailbox import Mailbox, RefuseUnread
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.replay.summary import JournalSummary
@@ -87,6 +89,7 @@ class Execution:
         self._parked: str | None = None
         self._deadline: int | None = None
         self._runaway: Runaway | None = None
+        self._paused: Loading[None] | None = None
         # Steps that the owner has been given and has not reported on, and steps that the code has given up.
         self._handed_out: dict[StepCall, None] = {}
         self._abandoned: list[StepCall] = []
@@ -96,8 +99,11 @@ class Execution:
         if type(event) is StepEnded:
             self._step_ended(event, now)
         elif type(event) is Begin:
-            self._begin(event.journal, event.mail, now)
+            return self._go_on(self._begin(event.journal, event.mail, now), None, now)
+        elif type(event) is Loaded and self._paused is not None:
+            return self._go_on(self._paused, event.data, now)
         else:
+            self._paused = None
             self._handle_other(event, now)
         return self._decide(now)
 
@@ -330,7 +336,17 @@ class Execution:
 
     # Beginning
 
-    def _begin(self, journal: Sequence[Entry], mail: Unread | None, now: int) -> None:
+    def _go_on(self, beginning: Loading[None], data: bytes | None, now: int) -> Decision:
+        try:
+            needs = beginning.send(data)
+        except StopIteration:
+            self._paused = None
+        else:
+            self._paused = beginning
+            return Decision(needs=needs)
+        return self._decide(now)
+
+    def _begin(self, journal: Sequence[Entry], mail: Unread | None, now: int) -> Loading[None]:
         summary, head = self._summary, self.head
         history: list[Entry] = []
         if journal or head.retries:
@@ -345,12 +361,14 @@ class Execution:
             elif head.attempt > (summary.capped or self.max_attempts) and (summary.capped or not summary.in_flight):
                 self._fail_at_cap(now)
             elif head.not_before is None or head.not_before <= now:
-                self._replay(history, unstarted, now)
+                yield from self._replay(history, unstarted, now)
         if mail:
             self._receive(mail, now)
 
-    def _replay(self, history: list[Entry], unstarted: bool, now: int) -> None:
+    def _replay(self, history: list[Entry], unstarted: bool, now: int) -> Loading[None]:
         summary, head = self._summary, self.head
+        if summary.saved is not None:
+            summary.saved = yield from load_entry(summary.saved)
         try:
             code = self._open_generation(now)
         except Mismatch as missing:
@@ -364,10 +382,12 @@ class Execution:
         if unstarted and self._deadline is not None and self._deadline <= now:
             self._close(Closing(stopped(_OVERDUE, now)), now)
             return
+        if head.types and summary.saved is None:
+            yield from code.load_input()
         in_flight = summary.in_flight
         code.generation.replaying = bool(summary.origins) or (not unstarted and self._has_run(history))
         if history:
-            code.replay(history)
+            yield from code.replay(history)
             code.generation.replaying = False
             if code.verdict is None:
                 code.catch_up(now)

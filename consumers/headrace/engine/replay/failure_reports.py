@@ -9,6 +9,7 @@ from headrace.engine.replay.summary import JournalSummary
 from headrace.model.call_keys import ON_FAILURE, CallKey, CallKind
 from headrace.model.errors import Code
 from headrace.model.journal import StartChild
+from headrace.model.large_values import own_types, reference_of
 from headrace.model.runs import Status, identity_of, without_traceback
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.values import shapes
@@ -31,11 +32,13 @@ def report_failure(catalog: Catalog, summary: JournalSummary) -> None:
     # The report is a run's input, which its workspace's keys may read.
     error = without_traceback(ended.failure)
     report = {"run_id": head.run_id, "workflow": head.workflow, "input": input, "error": error}
-    shape = shapes.unpack(types)
+    shape = shapes.unpack(own_types(types))
     report_shape = shape and ["mapping", ["builtins", "dict"], [shapes.PLAIN] * 4, [None, None, shape, None]]
     key = CallKey.of(CallKind.CHILD.named(ON_FAILURE), head.retries + 1)
     unique = hashlib.blake2b(f"{identity_of(head)}/{key}".encode(), digest_size=12).hexdigest()
     if key not in summary.recorded:
         data, run_id = Raw(msgspec.json.encode(report)), f"{handler[:40]}-{unique}"
-        start = StartChild(key, ended.at, run_id, handler, data, False, types=shapes.pack(report_shape or None))
+        reference, types = reference_of(types), shapes.pack(report_shape or None)
+        types = reference.ahead_of(types) if reference else types
+        start = StartChild(key, ended.at, run_id, handler, data, False, types=types)
         summary.pending.insert(-1, start)

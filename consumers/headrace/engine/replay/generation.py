@@ -19,6 +19,7 @@ from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
 from headrace.model.journal import Done, Entry, Fact, Failed, Notes
+from headrace.model.payloads import MAX_BYTES
 from headrace.model.runs import MAX_CALLS, failure, identity_of
 from headrace.sdk.steps import running_step
 
@@ -38,6 +39,11 @@ class Undecodable(Mismatch):
     def __init__(self, error: BadInput) -> None:
         super().__init__(f"the replay does not fit: {error.message}")
         self.failure = failure(error.code, error.message)
+
+
+def too_large_for_now(data: bytes, what: str) -> BadInput:
+    why = f"{what} is {len(data):,} bytes; the size limit is 900 KB until every worker has been upgraded"
+    return BadInput(Code.LIMIT_EXCEEDED, why)
 
 
 class Generation(Driver):
@@ -68,7 +74,7 @@ class Generation(Driver):
         # In a fork's replay: the runs whose recorded calls it has yet to get past, the present one first.
         self.origins = summary.origins
         self._chance: Random | None = None
-        self._features = features
+        self.features = features
         self._strays: Sequence[Work] = ()
         self._occurrences: dict[str, int] = {}
         self._patches: dict[str, bool] | None = None
@@ -131,9 +137,15 @@ class Generation(Driver):
     def uses(self, feature: Feature) -> bool:
         """Whether to do here what a release without this feature would not. A replay does as the first time did."""
         key = self._count(f"@{feature}")
-        if key not in self.summary.facts and (self.closed or self.recorded_further or feature not in self._features):
+        if key not in self.summary.facts and (self.closed or self.recorded_further or feature not in self.features):
             return False
         return bool(self.fact(key, 1))
+
+    def storable(self, data: bytes, what: str) -> bytes:
+        """Return a value that the code has made. A large one raises BadInput while an older worker lives."""
+        if len(data) > MAX_BYTES and not self.uses(Feature.LARGE_VALUES):
+            raise too_large_for_now(data, what)
+        return data
 
     def is_patched(self, name: str) -> bool:
         """The first answer stands for the generation, so that a run never has some of each code."""

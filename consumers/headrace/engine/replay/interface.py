@@ -9,6 +9,7 @@ from headrace.engine.failures import Runaway
 from headrace.engine.replay.mailbox import MailRequest
 from headrace.engine.replay.recorded import StepCall
 from headrace.model.journal import Ended, Entry
+from headrace.model.large_values import Reference
 from headrace.model.letters import Letter, Unread
 from headrace.model.runs import Failure, Head
 
@@ -24,6 +25,12 @@ class Begin(Struct, gc=False):
 
     journal: Sequence[Entry] = ()
     mail: Unread | None = None
+
+
+class Loaded(Struct, gc=False):
+    """The large value that the last decision needs, or None if it is gone."""
+
+    data: bytes | None
 
 
 class Resume(Struct, gc=False):
@@ -96,7 +103,7 @@ class Close(Struct, gc=False):
 
 
 _Mail = InboxRead | AsideRead | Handed
-Event = Begin | Resume | Tick | _Mail | StepStarting | StepEnded | StepGone | Park | GiveUp | Close
+Event = Begin | Loaded | Resume | Tick | _Mail | StepStarting | StepEnded | StepGone | Park | GiveUp | Close
 
 
 class Waits(Struct, gc=False):
@@ -132,3 +139,5 @@ class Decision(Struct, gc=False):
     awaits_signal: bool = False
     # The code had to be stopped. The owner gives the run up, or sends it where it can do no harm.
     runaway: Runaway | None = None
+    # The replay has paused for this large value. Until it is Loaded, only Park, GiveUp and Close may be sent.
+    needs: Reference | None = None

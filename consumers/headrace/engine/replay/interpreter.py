@@ -10,6 +10,7 @@ from headrace.engine.replay.calls import Task
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.context import Continue, RunContext
 from headrace.engine.replay.generation import Generation, Mismatch
+from headrace.engine.replay.loading import Loading, load_entry, load_value
 from headrace.model.call_keys import STATE, CallKind
 from headrace.model.errors import Cancelled, HeadraceError
 from headrace.model.journal import (
@@ -58,6 +59,8 @@ class Interpreter:
         self.tickets = self._context._tickets
         self._replaying = False
         self._interrupted = False
+        # The run's input, from its loading until the code is started.
+        self._input: bytes | None = None
         # In a replay, an interruption that came when the code was already over.
         self._late: Failure | None = None
         saved = generation.summary.saved
@@ -66,7 +69,11 @@ class Interpreter:
         for letter in saved.signals if saved else ():
             generation.signals.receive(letter)
 
-    def replay(self, history: Sequence[Entry]) -> None:
+    def load_input(self) -> Loading[None]:
+        head = self.generation.summary.head
+        self._input = yield from load_value(head.input, head.types)
+
+    def replay(self, history: Sequence[Entry]) -> Loading[None]:
         """Bring the code as far as the journal. Its ending, if it gets there, waits for the next `drive`."""
         generation, summary = self.generation, self.generation.summary
         last = len(history) - 1
@@ -84,7 +91,8 @@ class Interpreter:
                 if isinstance(entry, Outcome) and self.verdict is None:
                     generation.recorded_further = position < last
                     generation.replaying = generation.replaying and position < new_from
-                    self.apply(entry)
+                    is_plain = type(entry) is Done and entry.notes is None
+                    self.apply(entry if is_plain else (yield from load_entry(entry)))
             for key, attempt in summary.attempts.items():
                 generation.check_origin(key, attempt.notes)
         except Mismatch as error:
@@ -101,11 +109,12 @@ class Interpreter:
         """Call the workflow, or an entity's `run` or its handler for this letter."""
         generation, definition, context = self.generation, self._definition, self._context
         saved, head = generation.summary.saved, generation.summary.head
-        input = with_types(head.input, head.types) if saved is None else with_types(saved.data, saved.types)
+        first_input, self._input = self._input or with_types(head.input, head.types), None
+        input = first_input if saved is None else with_types(saved.data, saved.types)
         if not self.is_entity:
             self.main = Task(generation, programs.run_workflow(context, definition, input))
         elif saved is None or letter is None:
-            self.main = Task(generation, programs.start_entity(context, definition, with_types(head.input, head.types)))
+            self.main = Task(generation, programs.start_entity(context, definition, first_input))
         else:
             self.main = Task(generation, programs.handle_message(context, definition, input, letter))
         generation.ready.append(self.main)

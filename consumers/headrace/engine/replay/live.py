@@ -5,16 +5,17 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Raw
 
-from headrace.engine.replay.generation import Generation, Undecodable
+from headrace.engine.replay.generation import Generation, Undecodable, too_large_for_now
 from headrace.engine.replay.interface import StepError
 from headrace.engine.replay.interpreter import Interpreter
 from headrace.engine.replay.mail import outcome_of
 from headrace.engine.replay.mailbox import Mailbox, ReadAside, ReadInbox
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, StepCall, Timer
+from headrace.model.features import Feature
 from headrace.model.journal import AttemptFailed, Consume, Done, Entry, Failed, Outcome, Received
 from headrace.model.letters import Letter
-from headrace.model.payloads import types_of
-from headrace.model.runs import without_traceback
+from headrace.model.payloads import MAX_BYTES, types_of
+from headrace.model.runs import failure, without_traceback
 from headrace.sdk.app import WorkflowDefinition
 
 # Every replay reads all of a step's attempts, and some steps are retried for weeks.
@@ -46,6 +47,13 @@ class LiveInterpreter(Interpreter):
     # Steps
 
     def step_ended(self, call: StepCall, outcome: bytes | StepError, started: int, now: int) -> None:
+        if (
+            isinstance(outcome, bytes)
+            and len(outcome) > MAX_BYTES
+            and Feature.LARGE_VALUES not in self.generation.features
+        ):
+            refusal = too_large_for_now(outcome, f"the result of step {call.step.name}")
+            outcome = StepError(failure(refusal.code, refusal.message), fatal=True)
         if isinstance(outcome, bytes):
             try:
                 self.generation.now = now

@@ -13,6 +13,7 @@ from headrace.model.errors import BadInput, Cancelled, Rejected, StepFailed
 from headrace.model.letters import Letter, Reply, reply_of
 from headrace.model.payloads import types_of
 from headrace.sdk.app import WorkflowDefinition
+from headrace.sdk.signatures import Signature
 
 
 class Handled(NamedTuple):
@@ -30,12 +31,16 @@ async def run_workflow(ctx: RunContext, definition: WorkflowDefinition, input: b
     if definition.tags is not None:
         ctx._tag_by_function(arguments[0] if arguments else None)
     if lock is None:
-        return signature.result.store(await _guarded(ctx, definition.code, (ctx, *arguments)))
+        return _result(ctx, signature, await _guarded(ctx, definition.code, (ctx, *arguments)))
     key: object = lock.key if lock.key is not None else f"workflow:{definition.name}"[:256]
     if callable(key):
         key = key(arguments[0] if arguments else None)
     async with Section(ctx._tickets, lock_key(key), lock, whole_run=True):
-        return signature.result.store(await _guarded(ctx, definition.code, (ctx, *arguments)))
+        return _result(ctx, signature, await _guarded(ctx, definition.code, (ctx, *arguments)))
+
+
+def _result(ctx: RunContext, signature: Signature, value: Any) -> bytes:
+    return ctx._generation.storable(signature.result.store(value), "the result")
 
 
 async def start_entity(ctx: RunContext, definition: WorkflowDefinition, input: bytes) -> Handled:
@@ -57,7 +62,7 @@ async def handle_message(ctx: RunContext, definition: WorkflowDefinition, state:
     try:
         method, signature = shape.handler(letter.kind, letter.name)
         value = await _guarded(ctx, method, (entity, ctx, *signature.arguments(letter.payload, letter.types)))
-        reply = reply_of(signature.result.store(value)) if letter.kind == "update" else Reply()
+        reply = reply_of(_result(ctx, signature, value)) if letter.kind == "update" else Reply()
         return Handled(shape.save(entity, state), ctx._finished_with, (letter, reply))
     except BaseException as error:
         run_is_cancelled = isinstance(error, Cancelled) and summary.stopped is not None

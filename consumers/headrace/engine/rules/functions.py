@@ -106,7 +106,9 @@ def _ask(catalog: Catalog, call: QueryCall) -> bytes:
     shape = catalog.newest[call.workflow].shape
     method, signature = shape.handler("query", call.name)
     entity = shape.load(payloads.with_types(call.state, call.state_types))
-    return signature.result.store(method(entity, *signature.arguments(call.argument, call.argument_types)))
+    answer = signature.result.store(method(entity, *signature.arguments(call.argument, call.argument_types)))
+    payloads.check_limits(answer, f"the answer to the query {call.name}")
+    return answer
 
 
 def _when(trigger: OnRow, call: RowFilterCall) -> bool:

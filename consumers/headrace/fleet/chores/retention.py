@@ -59,6 +59,8 @@ class Retention:
                 self._workspaces_at = now
         while self._share.includes("expiry") and await self._store.expiry.remove_lapsed():
             pass
+        while self._share.includes("expiry") and await self._store.values.remove_unused():
+            pass
 
     async def _expire_everywhere(self, now: int) -> None:
         rules, named = self._rules, self._rules.workflows()

@@ -26,6 +26,7 @@ from headrace.model.journal import (
     StartChild,
     WriteDeadLetter,
 )
+from headrace.model.large_values import reference_of, references_of
 from headrace.model.letters import RUN_FINISHED, Delivery, Letter
 from headrace.model.runs import STORED_FORMAT, Failure, Head, Status, child_mark, failure, scoped
 from headrace.model.topics import ROUTER
@@ -72,6 +73,9 @@ class Outbox:
         if locks := [each for each in effects if isinstance(each, JoinLock | LeaveLock)]:
             lock_is_here = await self._lock_manager.change(head, locks, not repeated)
         mail: list[Delivery] = []
+        for effect in effects:
+            if isinstance(effect, StartChild | Send) and (references := references_of(effect)):
+                await self._store.values.copy(head.key, scoped(head.workspace, effect.run_id), references)
         if children := [each for each in effects if isinstance(each, StartChild)]:
             mail += await self._start_children(head, children)
         for effect in await self._without_strangers(head, effects):
@@ -149,6 +153,7 @@ class Outbox:
             workflow=start.workflow,
             input=bytes(start.input),
             types=start.types,
+            size=reference.size if (reference := reference_of(start.types)) else 0,
             order=start.order(parent),
             created=start.at,
             status=Status.UNKNOWN,

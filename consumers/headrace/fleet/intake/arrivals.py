@@ -10,6 +10,7 @@ from headrace.engine.rules.capacity import Reservation
 from headrace.fleet.runs.lane import Lane
 from headrace.model import records
 from headrace.model.durations import to_ms
+from headrace.model.large_values import full_size, reference_of
 from headrace.model.letters import Unread
 from headrace.model.messages import Start, order_time
 from headrace.model.records import Record
@@ -34,7 +35,8 @@ class Arrival(Struct, gc=False):
     is_encrypted: bool = False
 
     def has_room_for_mail(self, size_bytes: int) -> bool:
-        return self.reservation is not None and self.reservation.memory.reserve(len(self.start.input) + size_bytes)
+        size_bytes += full_size(self.start.input, self.start.types)
+        return self.reservation is not None and self.reservation.memory.reserve(size_bytes)
 
 
 @dataclass(slots=True)
@@ -86,6 +88,7 @@ def new_head(key: str, arrival: Arrival, stamps: Stamps, now: int) -> Head:
         head.deadline = (head.not_before or created) + to_ms(start.deadline)
     if start.types:
         head.types = start.types
+        head.size = reference.size if (reference := reference_of(start.types)) else 0
     if start.tags:
         head.tags = to_stored(start.tags)
     if start.origin:

@@ -22,6 +22,7 @@ from headrace.fleet.runtime.tasks import wait_for_event
 from headrace.model import topics
 from headrace.model.encrypted import split
 from headrace.model.errors import BadInput
+from headrace.model.large_values import full_size
 from headrace.model.letters import Delivery, Kind, Letter
 from headrace.model.logs import log
 from headrace.model.messages import Cancel, Query, Resume, Signal, Start, decode_message, delivery_attempt, message_id
@@ -183,7 +184,9 @@ class Intake:
     def _plan_start(self, arrival: Arrival, batch: "_Batch", now: int) -> bool:
         lane, start = self.lane, arrival.start
         if lane is not None and self._admitter.wants_reservation(arrival, lane.name):
-            answer = lane.admit(start.workspace, self._catalog.known_name(start.workflow), len(start.input), now)
+            answer = lane.admit(
+                start.workspace, self._catalog.known_name(start.workflow), full_size(start.input, start.types), now
+            )
             if isinstance(answer, Reservation):
                 arrival.reservation = answer
             elif answer is Verdict.WAIT:

@@ -15,6 +15,7 @@ from headrace.engine.replay.interface import (
     GiveUp,
     Handed,
     InboxRead,
+    Loaded,
     Park,
     Resume,
     StepEnded,
@@ -45,11 +46,13 @@ from headrace.fleet.runs.attempts import StepAttempt
 from headrace.fleet.runs.containment import contained
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
+from headrace.fleet.runs.large_values import up_to_large_letter
 from headrace.fleet.runs.size import RunSize
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.supervision import cause_of
 from headrace.model.encrypted import AWAITS_KEY
 from headrace.model.journal import Done, Effect, Ended, Entry, Forked, LeaveLock, Page, Phase, Saved
+from headrace.model.large_values import Reference, full_size, has_large_value
 from headrace.model.letters import Letter, Unread
 from headrace.model.logs import log
 from headrace.model.payloads import SMALL_BYTES
@@ -83,6 +86,8 @@ class GroupCommitter(Protocol):
     def has(self, key: str) -> bool: ...
     def append(self, run: "ActiveRun") -> None: ...
     def read_mail(self, run: "ActiveRun", request: Read) -> None: ...
+    def load(self, run: "ActiveRun", reference: Reference) -> None: ...
+    def store_apart(self, run: "ActiveRun", entries: Sequence[Entry]) -> None: ...
     def hold_back(self, run: "ActiveRun") -> None: ...
     def unclaim(self, run: "ActiveRun", unclaim: Unclaim) -> None: ...
 
@@ -203,11 +208,14 @@ class ActiveRun:
         """Replay the pages and go on. With a `warm_size`, the execution is already as far as the journal."""
         journal: list[Entry] = []
         if pages or warm_size:
-            self._size.begin(warm_size or len(self.head.input) + sum(page.size_bytes for page in pages))
+            input_bytes = full_size(self.head.input, self.head.types)
+            self._size.begin(warm_size or input_bytes + sum(page.size_bytes for page in pages))
             for page in pages:
                 journal += page.entries
                 self._stored(page.seq, page.entries)
             self._saves, self._repeats_effects = 0, bool(self._effects)
+        if unread is not None and unread.letters:
+            unread = up_to_large_letter(unread)
         self._tell(Begin(journal, unread) if warm_size is None else Resume(self.head, unread or Unread()), self.since)
         if unread is not None and unread.encrypted:
             self._park(AWAITS_KEY)
@@ -220,6 +228,10 @@ class ActiveRun:
     def advance(self) -> None:
         """Do whatever can be done now. Every event ends here."""
         if self._writing or self.unclaiming or self.gone:
+            return
+        if self._decision.needs is not None:
+            self._writing = True
+            self._committer.load(self, self._decision.needs)
             return
         wake_at = self._decision.wake_at
         if wake_at is not None and not self._stopping and wake_at <= (now := self.env.now()):
@@ -257,6 +269,19 @@ class ActiveRun:
         if decision.runaway is not None:
             self._stop_runaway(decision.runaway, now)
 
+    def loaded(self, data: bytes | None, *, encrypted: bool = False) -> None:
+        """Go on with a replay that paused for a large value."""
+        if self.gone:
+            return
+        self._writing = False
+        if encrypted:
+            self._park(AWAITS_KEY)
+            return
+        self._tell(Loaded(data), self.env.now())
+        self.advance()
+        if self._decision.needs is None:
+            self.notice_mail(0)
+
     def _cancel_steps(self, calls: Sequence[StepCall], now: int) -> None:
         for call in calls:
             if self._steps.cancel(call):
@@ -290,16 +315,26 @@ class ActiveRun:
         self._unwritten += self._next_entries
         self._next_entries.clear()
 
-    def next_page(self) -> Draft:
-        """Draft the page to commit. It holds whatever has been decided since the run queued for the commit."""
+    def next_page(self) -> Draft | None:
+        """Draft the page to commit. It holds whatever has been decided since the run queued for the commit.
+
+        None if large values must be stored first. The run then queues again.
+        """
         if self._next_entries:
             self._gather()
+        if any(map(has_large_value, self._unwritten)):
+            self._committer.store_apart(self, self._unwritten)
+            return None
         page = draft(self.head.key, self.seq, self.head.epoch, self._unwritten)
         if self._queued_since is not None:
             if self.since - self._queued_since >= _NOTED_QUEUE_MS:
                 page.document["queued"] = [self._queued_since, self.since]
             self._queued_since = None
         return page
+
+    def stored_apart(self, entries: list[Entry]) -> None:
+        self._unwritten = entries
+        self._committer.append(self)
 
     def appended(self, page: Draft) -> None:
         if self.gone:
@@ -447,7 +482,9 @@ class ActiveRun:
 
     def hand(self, letter: Letter) -> asyncio.Future[bool] | None:
         """Take a letter that is in no inbox, or return None. The future says whether its outcome was stored."""
-        if self.unclaiming or self.gone or self._stopping or len(letter.payload) > SMALL_BYTES:
+        if self.unclaiming or self.gone or self._stopping or self._decision.needs is not None:
+            return None
+        if full_size(letter.payload, letter.types) > SMALL_BYTES:
             return None
         first = len(self._next_entries)
         self._tell(Handed(letter), self.env.now())
@@ -507,6 +544,10 @@ class ActiveRun:
     def _after_reading(self, unread: Unread) -> bool:
         """Say whether the run still wants what was read. With no room for it, it lets go until there is."""
         self._reading_mail = False
+        if self._decision.needs is not None:
+            # It is read again after the replay.
+            self._inbox_changed = True
+            return False
         self._stopping = self._stopping or bool(unread.refused_bytes)
         if unread.encrypted and not (self.gone or self.unclaiming):
             self._park(AWAITS_KEY)

@@ -243,14 +243,14 @@ class StepAttempt:
         size_bytes, what = 0, f"the result of step {self.call.step.name}"
         for item in items:
             try:
-                data = payloads.encode([item], what)
+                data = payloads.encode([item], what, large=True)
             except BadInput as error:
                 code = Code.INVALID_RESULT if error.code == Code.INVALID_JSON else error.code
                 return StepError(failure(code, error.message), fatal=True)
             # A generator may go on to change what it has yielded.
             values.append(payloads.decode(data)[0] if is_plain(item) else copy.copy(item))
             size_bytes += len(data) - 1
-            if self.cancelled or size_bytes > payloads.MAX_BYTES:
+            if self.cancelled or size_bytes > payloads.MAX_LARGE_BYTES:
                 break
         return self._encoded(values)
 

@@ -12,6 +12,7 @@ from headrace.fleet.runtime.lease import Lease
 from headrace.model.encrypted import AWAITS_KEY, KeyMissing, decrypted
 from headrace.model.errors import Code
 from headrace.model.journal import Crash, Ended, Page
+from headrace.model.large_values import full_size
 from headrace.model.runs import Failure, Head, Parked, Status, Unclaim
 from headrace.store.journal import claim_draft, draft
 from headrace.store.store import Store
@@ -97,7 +98,7 @@ class Claimer:
         await store.heads.fill_inputs(roomy)
         for head in roomy:
             each = claims[head.key]
-            each.warm, each.size = self._runs.warm.take(head), len(head.input)
+            each.warm, each.size = self._runs.warm.take(head), full_size(head.input, head.types)
             if each.warm is not None:
                 each.seq, each.size = each.warm.seq, each.warm.size
         ready, unreadable = await self._read_and_fence({head.key: claims[head.key] for head in roomy})

@@ -12,6 +12,7 @@ from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
+from headrace.model.large_values import full_size
 from headrace.model.letters import Letter
 from headrace.model.runs import Head
 from headrace.model.topics import ROUTER
@@ -97,7 +98,7 @@ class DirectRuns:
             heads = [head for head in heads if head.key not in repeated] + await self._store.heads.still_owned(doubtful)
         if not heads:
             return
-        sizes = {head.key: len(head.input) for head in heads}
+        sizes = {head.key: full_size(head.input, head.types) for head in heads}
         unread = await self._store.inbox.unread(sizes, lambda key, size: mine[key][1].memory.reserve(sizes[key] + size))
         self._handovers.labels("child").inc(len(heads))
         with runs.env.tasks.hidden_loop:
@@ -123,9 +124,9 @@ class DirectRuns:
     def _room_for(self, head: Head, slotless: bool = False) -> tuple[Lane, Reservation] | None:
         if self.has(head.key) or self._runs().stopping or not self._lease.allows(self._lease.owner):
             return None
-        lane = self._lanes[head.lane]
+        lane, size_bytes = self._lanes[head.lane], full_size(head.input, head.types)
         if slotless:
-            reservation = lane.take_staying_room(head.workspace, len(head.input))
+            reservation = lane.take_staying_room(head.workspace, size_bytes)
         else:
-            reservation = lane.take_free_room(head.workspace, head.workflow, len(head.input), self._store.now())
+            reservation = lane.take_free_room(head.workspace, head.workflow, size_bytes, self._store.now())
         return None if reservation is None else (lane, reservation)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.interface import Close
@@ -18,10 +19,13 @@ from headrace.fleet.runs.containment import contained, raised_at
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.garbage import Garbage
 from headrace.fleet.runs.lane import Lane
+from headrace.fleet.runs.large_values import has_large_letter, store_apart, with_one_loaded
 from headrace.fleet.runs.warm import Warm, WarmRuns
 from headrace.fleet.runtime.policy import PolicyCache
+from headrace.model.encrypted import KeyMissing
 from headrace.model.errors import Code, RunFailed
-from headrace.model.journal import Page
+from headrace.model.journal import Entry, Page
+from headrace.model.large_values import Reference
 from headrace.model.letters import Unread
 from headrace.model.logs import log, report_failure
 from headrace.model.runs import FINISHED, Head, Parked, Status, Unclaim, failure, scoped
@@ -157,6 +161,12 @@ class OwnedRuns:
     def read_mail(self, run: ActiveRun, request: Read) -> None:
         self._readers.add((run, request))
 
+    def load(self, run: ActiveRun, reference: Reference) -> None:
+        self.env.tasks.spawn(self._load(run, reference), essential=True)
+
+    def store_apart(self, run: ActiveRun, entries: Sequence[Entry]) -> None:
+        self.env.tasks.spawn(self._store_apart(run, entries), essential=True)
+
     def hold_back(self, run: ActiveRun) -> None:
         self._held_back[run] = None
 
@@ -169,12 +179,26 @@ class OwnedRuns:
         for run in runs:
             if size_bytes > _COMMIT_BYTES:
                 self._pages.add(run)
-            elif not run.gone:
-                pages.append((run, page := run.next_page()))
+            elif not run.gone and (page := run.next_page()) is not None:
+                pages.append((run, page))
                 size_bytes += page.bytes
         self._garbage.add(size_bytes)
         if pages:
             await self._write(pages)
+
+    async def _store_apart(self, run: ActiveRun, entries: Sequence[Entry]) -> None:
+        try:
+            run.stored_apart(await store_apart(self._store.values, run.head.key, entries))
+        except WriteRefused as refusal:
+            await self._journal_refused(run, str(refusal))
+
+    async def _load(self, run: ActiveRun, reference: Reference) -> None:
+        try:
+            data = await self._store.values.get(run.head.key, reference)
+        except KeyMissing:
+            run.loaded(None, encrypted=True)
+        else:
+            run.loaded(data)
 
     async def _write(self, pages: list[tuple[ActiveRun, Draft]]) -> None:
         began = self.env.monotonic()
@@ -203,6 +227,7 @@ class OwnedRuns:
             for run, _ in erased:
                 self.drop(run)
             await self._store.journal.withdraw([page for _, page in erased])
+            await self._store.values.remove_all([run.head.key for run, _ in erased])
 
     async def _read_inboxes(self, requests: list[tuple[ActiveRun, Read]]) -> None:
         inbox = self._store.inbox
@@ -216,14 +241,24 @@ class OwnedRuns:
             if run.gone:
                 continue
             if isinstance(request, ReadAside):
-                run.aside_read(request.names, await inbox.aside(run.head.key, request.names, room))
+                page = await inbox.aside(run.head.key, request.names, room)
+                self._give_mail(run, page, partial(run.aside_read, request.names))
                 continue
             counts[run.head.key] = run.mail_known
             if request.set_aside:
                 await inbox.set_aside(run.head.key, request.set_aside)
         unread = await inbox.unread(counts, room)
         for key, count in counts.items():
-            runs[key].mail_read(count, unread.pop(key, Unread()))
+            self._give_mail(runs[key], unread.pop(key, Unread()), partial(runs[key].mail_read, count))
+
+    def _give_mail(self, run: ActiveRun, page: Unread, give: Callable[[Unread], None]) -> None:
+        async def load() -> None:
+            give(await with_one_loaded(self._store.values, run.head.key, page, run.has_room_for_mail))
+
+        if has_large_letter(page):
+            self.env.tasks.spawn(load(), essential=True)
+        else:
+            give(page)
 
     async def _unclaim(self, unclaims: list[tuple[ActiveRun, Unclaim]]) -> None:
         try:

@@ -1,6 +1,7 @@
 """How many bytes an owned run counts for, and when it has grown enough to make way."""
 
 from headrace.engine.rules.memory import Memory, MemoryReservation
+from headrace.model.large_values import full_size
 from headrace.model.payloads import SMALL_BYTES
 from headrace.model.runs import Head
 
@@ -16,6 +17,7 @@ class RunSize:
     __slots__ = (
         "_at_claim",
         "_head",
+        "_input",
         "_mail",
         "_memory",
         "_refused",
@@ -30,7 +32,7 @@ class RunSize:
         self._memory = memory
         self._head = head
         # Its input and the journal that a replay needs.
-        self.replay = self._at_claim = len(head.input)
+        self.replay = self._at_claim = self._input = full_size(head.input, head.types)
         self._superseded = self._mail = self._refused = self._results = 0
 
     def begin(self, size_bytes: int) -> None:
@@ -65,8 +67,8 @@ class RunSize:
         if self._results:
             self.forget_results(size_bytes)
         if saves:
-            self._superseded += self.replay - len(self._head.input)
-            self.replay = self._at_claim = len(self._head.input) + size_bytes
+            self._superseded += self.replay - self._input
+            self.replay = self._at_claim = self._input + size_bytes
         else:
             self.replay += size_bytes
             if self.replay - self._at_claim <= _FREE_BYTES:

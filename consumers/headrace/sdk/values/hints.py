@@ -141,7 +141,7 @@ def is_bson(kind: type) -> bool:
 
 def _reader(kind: Any) -> Callable[[Any], Any] | None:
     if issubclass(kind, msgspec.Struct):
-        return lambda value: hint_of(kind).from_json(payloads.encode(value, kind.__name__))
+        return lambda value: hint_of(kind).from_json(payloads.encode(value, kind.__name__, large=True))
     if kind is bytearray:
         return lambda value: bytearray(value.encode() if isinstance(value, str) else value)
     if is_bson(kind) and kind.__name__ in ("ObjectId", "Decimal128"):

@@ -146,7 +146,10 @@ def _scalar(value: Any, json: Any) -> Shape:
     if kind in (bytes, bytearray):
         return ["base64", _name(kind)] if json == base64.b64encode(value).decode() else None
     with suppress(Exception):
-        usual = (payloads.decode(payloads.encode(value, "")), msgspec.to_builtins(value, enc_hook=lambda _: None))
+        usual = (
+            payloads.decode(payloads.encode(value, "", large=True)),
+            msgspec.to_builtins(value, enc_hook=lambda _: None),
+        )
         if json in usual and (form := exact_form(value)) is not None:
             return ["exact", _name(kind), form]
     return None
@@ -160,7 +163,7 @@ def _key(key: Any, text: str, place: Place) -> Shape:
 
 def _own(value: Any, place: Place) -> Shape:
     try:
-        json = payloads.decode(payloads.encode(value, place.what))
+        json = payloads.decode(payloads.encode(value, place.what, large=True))
     except BadInput:
         return None
     return ["own", json, describe(value, json, place)]

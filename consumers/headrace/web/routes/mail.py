@@ -14,6 +14,7 @@ from headrace.model.runs import scoped
 from headrace.model.topics import CONTROL
 from headrace.store.inbox import mail_id
 from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment, Wait, null
+from headrace.web.large_values import LargeAnswer
 from headrace.web.problems import answer
 from headrace.web.request import ApiRequest, checked
 from headrace.web.routes.runs import RUN, stored_head
@@ -92,7 +93,8 @@ def _message(
 ) -> Signal | Update | Query:
     mail = request.read(Mail)
     id = mail.id or request.idempotency_key or new_id()
-    return kind(workspace=workspace, run_id=run_id, name=mail.name, payload=checked(mail.payload, "payload"), id=id)
+    payload = checked(mail.payload, "payload", large=kind is not Query)
+    return kind(workspace=workspace, run_id=run_id, name=mail.name, payload=payload, id=id)
 
 
 async def _send(request: ApiRequest, message: Signal | Update | Query | Cancel) -> None:
@@ -106,11 +108,13 @@ async def _ask(request: ApiRequest, message: Signal | Update | Query, wait: floa
     """
     await _send(request, message)
     id = str(message.id)
-    identity = mail_id(scoped(message.workspace, message.run_id), f"{message.__struct_config__.tag}:{id}")
+    key = scoped(message.workspace, message.run_id)
+    identity = mail_id(key, f"{message.__struct_config__.tag}:{id}")
     await request.services.stopping.wait_for(request.connection.waiters.answered(identity), wait)
     reply = (await request.connection.store.inbox.answers([identity])).get(identity)
     if reply is None:
         return answer(Accepted(id), 202)
     if reply.failure is not None:
         raise RunFailed(reply.failure.code, reply.failure.message)
-    return answer(Answered(id, Raw(bytes(reply.result))))
+    large = LargeAnswer(request.connection.store.values, key)
+    return large.response(Answered(id, await large.value(bytes(reply.result), reply.types, "the answer")))

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import Response
+from fastapi import Query, Response
 from msgspec import Meta, Raw, field
 
 from headrace.client.connection import new_id
@@ -24,6 +24,7 @@ from headrace.model.runs import Head, Status, scoped
 from headrace.model.topics import START_LANES
 from headrace.store.saved_state import read_state
 from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment, Wait, null
+from headrace.web.large_values import LargeAnswer
 from headrace.web.paths import API, to_segment
 from headrace.web.problems import ProblemError, answer
 from headrace.web.request import ApiRequest, checked
@@ -31,6 +32,7 @@ from headrace.web.request import ApiRequest, checked
 routes = Routes("runs")
 
 RUN = "/workspaces/{workspace}/runs/{run_id}"
+Brief = Annotated[bool, Query(description="Give an input or result of over 900 KB as a short text that says its size")]
 
 
 class StartRun(Body):
@@ -105,16 +107,17 @@ async def start_run(request: CurrentRequest, workspace: Segment, wait: Wait = 0)
     run_id = await _start(request, workspace)
     head = await _ended(request, scoped(workspace, run_id), wait)
     if head is not None and head.status.finished:
-        return answer(await _run(request, head))
+        return await _run(request, head)
     return _accepted(Started(workspace, run_id, head.status if head else Status.UNKNOWN))
 
 
 @routes.add(f"GET {RUN}", {200: Run})
-async def show_run(request: CurrentRequest, workspace: Segment, run_id: Segment, wait: Wait = 0) -> Response:
+async def show_run(
+    request: CurrentRequest, workspace: Segment, run_id: Segment, wait: Wait = 0, brief: Brief = False
+) -> Response:
     """Show a run. 404 until a worker has stored it. With `wait`, it answers when the run ends or the time is up."""
-    return answer(
-        await _run(request, _found(await _ended(request, scoped(workspace, run_id), wait), workspace, run_id))
-    )
+    head = _found(await _ended(request, scoped(workspace, run_id), wait), workspace, run_id)
+    return await _run(request, head, brief=brief)
 
 
 @routes.add(f"GET {RUN}/timeline", {200: Timeline})
@@ -147,7 +150,7 @@ async def fork_run(request: CurrentRequest, workspace: Segment, run_id: Segment)
 async def restart_run(request: CurrentRequest, workspace: Segment, run_id: Segment) -> Response:
     """Start a new run of the same workflow that reuses nothing."""
     body, head = request.read(RestartRun), await stored_head(request, workspace, run_id)
-    input = bytes(checked(body.input, "input")) or None
+    input = bytes(checked(body.input, "input", large=True)) or None
     return _accepted(await restart(request.connection, head, input, body.run_id or _keyed_id(request)))
 
 
@@ -156,7 +159,7 @@ async def retry_run(request: CurrentRequest, workspace: Segment, run_id: Segment
     """Go on from the step that failed. 409, with the reason, if that cannot be."""
     request.read(Body)
     await retry(request.connection.store, await stored_head(request, workspace, run_id))
-    return answer(await _run(request, await stored_head(request, workspace, run_id)))
+    return await _run(request, await stored_head(request, workspace, run_id), brief=True)
 
 
 async def stored_head(request: ApiRequest, workspace: str, run_id: str) -> Head:
@@ -177,7 +180,7 @@ async def _start(request: ApiRequest, workspace: str) -> str:
         workspace=workspace,
         workflow=body.workflow,
         run_id=run_id,
-        input=checked(body.input, "input"),
+        input=checked(body.input, "input", large=True),
         at=body.at,
         deadline=body.deadline,
         tags=body.tags or None,
@@ -212,7 +215,12 @@ async def _ended(request: ApiRequest, key: str, wait: float) -> Head | None:
     return await request.connection.store.heads.get(key)
 
 
-async def _run(request: ApiRequest, head: Head) -> Run:
-    ending = await request.connection.store.journal.ending(head.key) if head.status is Status.COMPLETED else None
-    run = await describe_fully(request.connection.store, head, Raw(shown_json(head.input)))
-    return Run(**vars(run), result=ending.result if ending else Raw(NULL))
+async def _run(request: ApiRequest, head: Head, *, brief: bool = False) -> Response:
+    store = request.connection.store
+    ending = await store.journal.ending(head.key) if head.status is Status.COMPLETED else None
+    input, result = Raw(shown_json(head.input)), ending.result if ending else Raw(NULL)
+    large = LargeAnswer(store.values, head.key)
+    if not brief:
+        input = await large.value(input, head.types, "the input", required=False)
+        result = await large.value(result, ending.types if ending else "", "the result")
+    return large.response(Run(**vars(await describe_fully(store, head, input)), result=result))
