@@ -44,6 +44,8 @@ def test_no_generated_request_breaks_the_server_or_the_document(schema):
             # No worker answers here, so nothing is worth waiting for.
             if any(parameter.name == "wait" for parameter in case.operation.query):
                 case.query = {**(case.query or {}), "wait": 0.001}
+            if any(parameter.name == "after" for parameter in case.operation.query):
+                case.headers = {**(case.headers or {}), "last-event-id": "end"}
             case.call_and_validate(checks=CHECKS, timeout=90)
 
         check()
