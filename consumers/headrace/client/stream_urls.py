@@ -8,7 +8,7 @@ from headrace.model.errors import BadInput, Code, ConfigError, Refused
 from headrace.model.features import Feature
 from headrace.model.payloads import check_name
 from headrace.model.runs import scoped
-from headrace.store.stream_urls import StreamUrls
+from headrace.store.stream_urls import TOKEN_LENGTH, StreamUrls
 
 DEFAULT_TTL_SECONDS = 3600
 MAX_TTL_DAYS = 365
@@ -17,7 +17,7 @@ NO_PUBLIC_URL = (
     "such as https://headrace.example.com"
 )
 _PATH = "/api/v1/streams/"
-_URL = re.compile(rf"(?:.*{_PATH})?([\w-]{{43}})(?:[?#].*)?", re.ASCII)
+_URL = re.compile(rf"(?:.*{_PATH})?([\w-]{{{TOKEN_LENGTH}}})(?:[?#].*)?", re.ASCII)
 
 
 async def make_url(

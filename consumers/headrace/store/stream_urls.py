@@ -11,6 +11,9 @@ from headrace.store.decoding import readable
 from headrace.store.keys import digest_of
 from headrace.store.schema import STREAM_URLS, to_document, under
 
+# 256 random bits, in base64.
+TOKEN_LENGTH = 43
+
 
 class StreamUrl(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     id: str = msgspec.field(name="_id")

@@ -44,13 +44,10 @@ class Authenticator:
         if authorization is None:
             if await self.is_open():
                 return _ANYONE
-            raise _unauthorized("This server needs a key: send `Authorization: Bearer KEY`")
-        scheme, _, secret = authorization.partition(b" ")
-        if scheme.lower() != b"bearer":
-            raise _unauthorized("Send the key as `Authorization: Bearer KEY`")
-        if caller := await self._cached(digest_of(secret.strip())):
+            raise key_needed()
+        if caller := await self._cached(key_digest(authorization)):
             return caller
-        raise _unauthorized("The key is unknown or has been revoked")
+        raise key_revoked()
 
     async def _cached(self, digest: str) -> Caller | None:
         known = self._known.get(digest)
@@ -79,6 +76,21 @@ class Authenticator:
             if len(self._known) > _KEPT:
                 del self._known[next(iter(self._known))]
         return caller
+
+
+def key_digest(authorization: bytes) -> str:
+    scheme, _, secret = authorization.partition(b" ")
+    if scheme.lower() != b"bearer":
+        raise _unauthorized("Send the key as `Authorization: Bearer KEY`")
+    return digest_of(secret.strip())
+
+
+def key_needed() -> ProblemError:
+    return _unauthorized("This server needs a key: send `Authorization: Bearer KEY`")
+
+
+def key_revoked() -> ProblemError:
+    return _unauthorized("The key is unknown or has been revoked")
 
 
 def _unauthorized(detail: str) -> ProblemError:

@@ -4,6 +4,9 @@ Uvicorn's fast parser has none: it collects a request's head for as long as that
 """
 
 import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from time import monotonic
@@ -23,6 +26,8 @@ MAX_PIPELINED = 16
 _MAX_UNREAD_BODIES = 128
 _MAX_UNSENT_BYTES = 64_000_000
 _LINGER_SECONDS = 2
+# What the kernel may queue for a stream's reader, beside what is on its way. By itself it would take megabytes.
+_QUEUED_STREAM_BYTES = 65_536
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ class BoundedProtocol(HttpToolsProtocol):
         # Bytes since the last that belonged to a body: a head, or a chunked body's framing and trailers.
         self._framing_bytes = 0
         self._since = self._sent_all_at = monotonic()
+        self._end_stream: Callable[[], None] | None = None
+        self._is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -101,6 +108,31 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.forget(self)
         super().connection_lost(exc)
+        if self._end_stream is not None:
+            self._end_stream()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._is_stopping = True
+        if self._end_stream is not None:
+            self._end_stream()
+
+    def carry_stream(self, end: Callable[[], None] | None) -> None:
+        """Have an answer that does not end by itself told when the client goes or the server drains."""
+        self._end_stream = end
+        if end is None:
+            return
+        with suppress(OSError, AttributeError):
+            own = self.transport.get_extra_info("socket")
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _QUEUED_STREAM_BYTES)
+        if self._is_stopping:
+            end()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        # A stream's slow reader may never have read all, and is not stalled for that.
+        if self._end_stream is not None:
+            self._sent_all_at = monotonic()
 
     def data_received(self, data: bytes) -> None:
         """Feed the parser no more than a head may hold: it reports a header only once that is whole."""
@@ -135,6 +167,7 @@ class BoundedProtocol(HttpToolsProtocol):
             self._refuse(busy("Too many requests were sent ahead of their answers"))
         if self._closing:
             return
+        self.scope["headrace.connection"] = self  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
         self._in_head, self._in_body, self._framing_bytes, self._since = False, True, 0, monotonic()
         self._unanswered += 1

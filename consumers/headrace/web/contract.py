@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request
+from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
 from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse
 from pydantic import AfterValidator
 
 from headrace.model.errors import BadInput
@@ -20,6 +21,13 @@ from headrace.web.request import ApiRequest
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _SCHEMAS = "x-schemas"
+# In place of an answer's type.
+EVENTS = "text/event-stream"
+_ABOUT_EVENTS = (
+    "Server-sent events, each with JSON as its data. A `message` is a chunk: `id`, `call`, and `value` or `base64`. "
+    "A `reset` voids the chunks of its `call` whose ids are at least its `since`. `end` and `stopped` are last. "
+    "After `interrupted`, or a connection that just ends, ask again with `Last-Event-ID`."
+)
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -68,13 +76,26 @@ class Routes:
         self.router = APIRouter(tags=[tag], route_class=warnings.WarningRoute)
 
     def add(
-        self, route: str, answers: dict[int, Any], *, body: type[Body] | None = None, idempotent: bool = False
+        self,
+        route: str,
+        answers: dict[int, Any],
+        *,
+        body: type[Body] | None = None,
+        idempotent: bool = False,
+        keyless: bool = False,
     ) -> Callable[[_Handler], _Handler]:
-        """Declare a route, given as a method and a path. `answers` gives the type for each status of success."""
+        """Declare a route, given as a method and a path. `answers` gives the type for each status of success.
+
+        That is None for no body. `keyless` only describes the route: `access.py` decides.
+        """
         method, path = route.split()
         schemas: dict[str, Any] = {}
 
         def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
+            if kind is None:
+                return {"description": "Nothing."}
+            if kind is EVENTS:
+                return {"description": _ABOUT_EVENTS, "content": {EVENTS: {"schema": {"type": "string"}}}}
             (schema,), named = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
             schemas.update(named)
             return {"content": {media_type: {"schema": schema}}}
@@ -88,6 +109,8 @@ class Routes:
         if body is not None:
             required = any(field.required for field in msgspec.structs.fields(body))
             extra["requestBody"] = {"required": required, **content(body)}
+        if keyless:
+            extra["security"] = []
         if idempotent:
             extra["parameters"] = [_IDEMPOTENCY_KEY]
 
@@ -97,6 +120,7 @@ class Routes:
                 handler,
                 methods=[method],
                 status_code=min(answers),
+                response_class=Response if EVENTS in answers.values() else JSONResponse,
                 responses=responses,
                 operation_id=handler.__name__,
                 openapi_extra=extra,

@@ -14,6 +14,7 @@ from headrace.web.authentication import Authenticator, Caller
 from headrace.web.closed import ClosedWorkspaces
 from headrace.web.history import LagHistory
 from headrace.web.problems import may_see_tracebacks
+from headrace.web.readers import Readers
 from headrace.web.sender import RecordSender
 from headrace.web.stopping import Stopping
 
@@ -28,6 +29,7 @@ class WebServices:
         self.connection = connection
         self.operations = Operations(connection)
         self.authenticator = Authenticator(Keys(connection.store.database), may_be_open=loopback)
+        self.readers = Readers(connection.store.database, self.authenticator)
         self.closed = ClosedWorkspaces(connection.store.erasures)
         self.sender = RecordSender(connection)
         self.stopping = Stopping()

@@ -92,6 +92,7 @@ def http_server(
 
 async def _run(services: WebServices, listener: socket.socket, linger_seconds: int) -> None:
     connections = Connections(Bounds(connections=_room_for(Bounds.connections)))
+    services.readers.connections = connections.bounds.connections
     server = http_server(build(services), connections, services.stopping, linger_seconds)
     # Uvicorn raises the signal again once it has drained, which by default would kill us before we close.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -101,13 +102,12 @@ async def _run(services: WebServices, listener: socket.socket, linger_seconds: i
     _log.info("serve.started", url=f"http://{host}:{port}/", max_connections=connections.bounds.connections)
     # Full collections would otherwise walk every imported module while requests wait.
     gc.freeze()
-    sampling = asyncio.create_task(services.history.keep())
-    watching = asyncio.create_task(connections.watch())
+    chores = list(map(asyncio.create_task, (services.history.keep(), connections.watch(), services.readers.watch())))
     try:
         await server.serve([listener])
     finally:
-        sampling.cancel()
-        watching.cancel()
+        for chore in chores:
+            chore.cancel()
 
 
 def _room_for(connections: int) -> int:
