@@ -55,20 +55,57 @@ export const send = (method, target, body = {}, id = undefined) =>
 
 export const post = (target, body, id) => send("POST", target, body, id);
 
+const credentials = () => (key.get() ? { authorization: `Bearer ${key.get()}` } : {});
+
+/** Whatever breaks the connection is one problem. */
+async function connected(asking, changes = false) {
+  try {
+    return await asking;
+  } catch {
+    throw new Problem(0, "The server is not answering. Check that headrace serve is running.", changes);
+  }
+}
+
+/** A successful response, with its body unread. */
+async function answered(target, options, changes = false) {
+  const response = await connected(fetch(`api/v1${target}`, { ...options, headers: { ...options.headers, ...credentials() } }), changes);
+  if (response.ok) return response;
+  const text = await connected(response.text(), changes);
+  const explained = response.headers.get("content-type") === "application/problem+json";
+  const { code, detail } = explained ? JSON.parse(text) : { detail: `The server answered ${response.status}.` };
+  throw new Problem(response.status, detail, changes && response.status >= 500 && code !== "BUSY");
+}
+
 async function request(method, target, body, id) {
   const [headers, changes] = [{}, method !== "GET"];
   if (body) headers["content-type"] = "application/json";
   if (id) headers["idempotency-key"] = id;
-  if (key.get()) headers.authorization = `Bearer ${key.get()}`;
-  let response, text;
-  try {
-    response = await fetch(`api/v1${target}`, { method, headers, body, signal: AbortSignal.timeout(changes ? CHANGE_MS : READ_MS) });
-    text = await response.text();
-  } catch {
-    throw new Problem(0, "The server is not answering. Check that headrace serve is running.", changes);
+  const signal = AbortSignal.timeout(changes ? CHANGE_MS : READ_MS);
+  const response = await answered(target, { method, headers, body, signal }, changes);
+  return parse(await connected(response.text(), changes));
+}
+
+/** Saves an answer as a file. A plain link could not carry the key. */
+export async function download(target, name) {
+  const href = URL.createObjectURL(await connected((await answered(target, {})).blob()));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), READ_MS);
+}
+
+/** Calls `take(kind, data)` with "open" and then each server-sent event, until the answer ends. EventSource sends no key. */
+export async function events(target, after, signal, take) {
+  const response = await answered(target + query({ after }), { signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  take("open");
+  let [rest, kind] = ["", "message"];
+  for (let read; !(read = await connected(reader.read())).done && !signal.aborted; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("event: ")) kind = line.slice("event: ".length);
+      // The server writes an event's data last, on one line.
+      if (line.startsWith("data: ")) take(kind, parse(line.slice("data: ".length)));
+      if (!line) kind = "message";
+    }
   }
-  if (response.ok) return parse(text);
-  const explained = response.headers.get("content-type") === "application/problem+json";
-  const { code, detail } = explained ? JSON.parse(text) : { detail: `The server answered ${response.status}.` };
-  throw new Problem(response.status, detail, changes && response.status >= 500 && code !== "BUSY");
 }

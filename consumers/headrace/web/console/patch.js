@@ -48,6 +48,7 @@ function patchNode(shown, fresh) {
     else shown.setAttribute(name, value);
   }
   shown.onclick = fresh.onclick;
-  patchChildren(shown, fresh);
+  // A custom element keeps its own content.
+  if (!shown.localName.includes("-")) patchChildren(shown, fresh);
   return shown;
 }

@@ -1,7 +1,7 @@
 // What can be done to one run. Each dialog reads the run again, since the page may be seconds behind it.
 
 import { action } from "./actions.js";
-import { get, path, post, send } from "./api.js";
+import { download, get, path, post, send } from "./api.js";
 import { cleanUpField } from "./bulk.js";
 import { named, plural, shortened } from "./format.js";
 import { checkedJson, textOf } from "./json.js";
@@ -12,11 +12,25 @@ const MASK = '"**********"';
 
 export const runPath = ({ workspace, run_id }) => path`/workspaces/${workspace}/runs/${run_id}`;
 
+/** A run, with a short text in place of a large input or result. */
+export const briefly = (run) => get(runPath(run), { brief: true });
+
+const isLarge = (run, name) => /^\(a large value of [\d,]+ bytes\)$/.test(run[name]);
+
+/** For a run whose input or result, as `name` says, is too large to show. */
+export function downloadAction(run, name) {
+  const plan = async () => ({
+    about: `The file holds the run as JSON, with all of its ${name} in the field “${name}”.`,
+    perform: () => download(runPath(run), `${run.run_id}.json`).then(() => "Downloaded"),
+  });
+  return isLarge(run, name) && el("p", action("Download", { title: `Download the ${name}`, small: true, plan }));
+}
+
 const stateOf = (run) => `The run is now ${ui.STATUSES[run.status][1].toLowerCase()}`;
 const jsonBox = (name, attributes) => el("textarea", { name, rows: 4, spellcheck: "false", autocapitalize: "none", ...attributes });
 
 export function runActions(run, caller) {
-  const button = (label, title, plan, danger) => action(label, { title, danger, plan: async (id) => plan(await get(runPath(run)), id) });
+  const button = (label, title, plan, danger) => action(label, { title, danger, plan: async (id) => plan(await briefly(run), id) });
   const name = named(run.run_id);
   return [
     !run.ended && button("Signal", `Signal ${name}`, signal),
@@ -28,7 +42,7 @@ export function runActions(run, caller) {
 }
 
 export function forkAction(run, call) {
-  const plan = async (id) => fork(await get(runPath(run)), id, call);
+  const plan = async (id) => fork(await briefly(run), id, call);
   return action("Fork", { title: `Fork ${named(run.run_id)} from ${call}?`, small: true, plan });
 }
 
@@ -71,7 +85,7 @@ async function retry(run) {
     about: "It goes on from where it failed. Steps that succeeded do not run again.",
     async perform() {
       // It may have been retried and have failed again, by someone else or by a request whose answer was lost.
-      const now = await get(runPath(run));
+      const now = await briefly(run);
       if (now.retries > run.retries) return `${named(run.run_id)} has been retried already. ${stateOf(now)}.`;
       await post(`${runPath(run)}/retry`);
       return `Retried ${named(run.run_id)}`;
@@ -117,10 +131,11 @@ function fork(run, id, call) {
 
 function restart(run, id) {
   const box = jsonBox("input", { rows: 6, required: true });
+  const kept = isLarge(run, "input") ? "its large value and secrets" : "secrets";
   const same = (box.defaultValue = textOf(run, "input", 2));
   return {
     about: ["A new run starts from the beginning, on today's code. Every step runs again, with new idempotency keys.", original(run)],
-    fields: [newIdField(run, "restart", id), ui.field("Input", box, "JSON. If you leave it as it is, the new run gets the same input, secrets included.")],
+    fields: [newIdField(run, "restart", id), ui.field("Input", box, `JSON. If you leave it as it is, the new run gets the same input, ${kept} included.`)],
     async perform({ run_id, input }) {
       if (input !== same && same.includes(MASK) && input.includes(MASK)) {
         throw new Error("An edited input is sent as it is written. Put the secret's value in place of the asterisks.");

@@ -39,6 +39,7 @@ function outcome(span) {
   return [
     earlier.length > 0 && el("details.earlier", el("summary.muted", plural(earlier.length, "earlier attempt")), earlier),
     attempts,
+    span.status === "running" && (span.progress ?? null) !== null && brief("Progress", span, "progress"),
     gave && brief("Result", span, "result"),
     ["signal", "update"].includes(span.kind) && brief("Payload", span, "payload"),
     span.error && fault(span.status === "refused" ? "Refused" : "Failed", span.error),

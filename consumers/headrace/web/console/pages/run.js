@@ -4,7 +4,8 @@ import { get } from "../api.js";
 import { count, duration, named, plural, relative, secondsBetween } from "../format.js";
 import { live } from "../live.js";
 import * as ui from "../parts.js";
-import { runActions, runPath } from "../run-actions.js";
+import { briefly, downloadAction, runActions, runPath } from "../run-actions.js";
+import { streamsCard } from "../streams.js";
 import { tagLinks } from "../tags.js";
 import { brief, timeline } from "../timeline.js";
 import { runsTable } from "./runs.js";
@@ -17,11 +18,19 @@ export function run({ parameters, caller, signal }) {
   if (!id) return ui.empty("Which run?", ui.link("Choose one from the list", "runs"));
   if (!workspace) return ui.empty("In which workspace?", ui.link(`Look for ${named(id)} in all of them`, "runs", { id }));
   const target = runPath({ workspace, run_id: id });
+  const streams = streamsCard(target);
+  let names = [];
 
   async function load() {
     // A server that lacks the encryption keys can describe a run, but not read its journal.
     const part = (name, empty) => get(`${target}/${name}`).catch((error) => ({ ...empty, trouble: el("p.fault", error.message) }));
-    const [run, history, saved] = await Promise.all([get(target), part("timeline", { spans: [], children: [], unread: [] }), part("state")]);
+    const [run, history, saved, written] = await Promise.all([
+      briefly({ workspace, run_id: id }),
+      part("timeline", { spans: [], children: [], unread: [] }),
+      part("state"),
+      part("streams", { streams: names }),
+    ]);
+    names = written.streams;
     const trail = [
       ui.link("Runs", "runs"),
       " / ",
@@ -35,14 +44,15 @@ export function run({ parameters, caller, signal }) {
       explanation(run),
       signalsNotTaken(run, history.spans),
       facts(run),
+      streams(names),
       ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
       history.children.length > 0 && ui.card("Children", null, runsTable(history.children, { workspace })),
       history.unread.length > 0 && unread(history),
       el(
         "div.columns",
-        ui.card("Input", null, ui.json(run, "input")),
+        ui.card("Input", null, ui.json(run, "input"), downloadAction(run, "input")),
         saved.state !== null && ui.card("State", null, saved.trouble ?? ui.json(saved, "state")),
-        run.status === "COMPLETED" && ui.card("Result", null, ui.json(run, "result")),
+        run.status === "COMPLETED" && ui.card("Result", null, ui.json(run, "result"), downloadAction(run, "result")),
       ),
     ];
   }
