@@ -14,13 +14,14 @@ from starlette.types import ASGIApp
 
 from headrace.web.access import AccessMiddleware
 from headrace.web.contract import document
+from headrace.web.origins import BrowserMiddleware
 from headrace.web.paths import API
 from headrace.web.problems import answer, explain
 from headrace.web.request import WebServices
-from headrace.web.routes import controls, erasing, fleet, listing, mail, rows, runs
+from headrace.web.routes import controls, erasing, fleet, listing, mail, rows, runs, streams
 
 _CONSOLE = Path(__file__).parent / "console"
-_SUBJECTS = (runs, listing, mail, rows, controls, erasing, fleet)
+_SUBJECTS = (runs, listing, mail, rows, controls, erasing, fleet, streams)
 
 
 def build(services: WebServices) -> ASGIApp:
@@ -47,7 +48,7 @@ def build(services: WebServices) -> ASGIApp:
     app.add_route("/readyz", readyz, include_in_schema=False)
     app.add_route("/", _index, include_in_schema=False)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
-    return AccessMiddleware(app, services)
+    return BrowserMiddleware(AccessMiddleware(app, services), services.connection.settings)
 
 
 async def _healthz(request: Request) -> Response:
