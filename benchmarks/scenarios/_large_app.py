@@ -7,6 +7,7 @@ import headrace
 APP = f"{__name__}:app"
 RESULT_BYTES = 833_000
 RESULTS = 12
+LARGEST_BYTES = 31_999_000
 app = headrace.App()
 
 
@@ -37,3 +38,17 @@ async def long_journal(ctx: headrace.Context) -> int:
     await ctx.wait_for_signal("go")
     await ctx.step(pause)
     return sum(map(len, texts))
+
+
+@app.step
+def fetch_largest(number: int) -> str:
+    return str(number).ljust(LARGEST_BYTES)
+
+
+@app.workflow
+async def forgetful(ctx: headrace.Context, count: int) -> int:
+    total = 0
+    for number in range(count):
+        total += len(await ctx.step(fetch_largest, number))
+    await ctx.wait_for_signal("go")
+    return total

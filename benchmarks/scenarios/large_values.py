@@ -7,7 +7,7 @@ from collections.abc import Callable
 import headrace
 from benchmarks.processes import BenchmarkError, Child, PeakMemory, frozen
 from benchmarks.results import Results
-from benchmarks.scenarios._large_app import APP, RESULT_BYTES, RESULTS
+from benchmarks.scenarios._large_app import APP, LARGEST_BYTES, RESULT_BYTES, RESULTS
 from benchmarks.services import Namespace, namespace, services, worker
 
 TARGET_MB = 512
@@ -44,10 +44,25 @@ def _journals(space: Namespace, client: headrace.Client, child: Child, count: in
     return all(run.result(_PATIENCE_SECONDS) == RESULTS * RESULT_BYTES for run in runs)
 
 
+def _documents(space: Namespace, client: headrace.Client, child: Child, count: int) -> bool:
+    text = "x" * LARGEST_BYTES
+    runs = client.start_many("laden", [text] * count)
+    return all(run.result(_PATIENCE_SECONDS) == len(text) for run in runs)
+
+
+def _long_replays(space: Namespace, client: headrace.Client, child: Child, count: int) -> bool:
+    run = client.start("forgetful", count)
+    child.wait_until(lambda: space.database.runs.count_documents({"status": "WAITING"}) == 1, _PATIENCE_SECONDS)
+    run.signal("go")
+    return bool(run.result(_PATIENCE_SECONDS) == count * LARGEST_BYTES)
+
+
 _CASES: dict[str, tuple[str, int, Callable[[Namespace, headrace.Client, Child, int], bool]]] = {
     "signals": ("signals of 880 KB that nothing awaits", 900, _signals),
     "starts": ("starts of 880 KB", 700, _starts),
     "journals": ("runs with journals of 10 MB, waking together", 250, _journals),
+    "documents": ("starts of 32 MB", 30, _documents),
+    "replay": ("results of 32 MB in one run, which is then replayed", 30, _long_replays),
 }
 
 

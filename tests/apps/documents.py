@@ -43,6 +43,11 @@ async def echo(ctx, value):
 
 
 @app.workflow
+async def twice(ctx, text: str) -> str:
+    return text * 2
+
+
+@app.workflow
 async def keep(ctx, document: Document) -> Document:
     document = await ctx.step(same, document)
     await ctx.sleep(2)

@@ -15,6 +15,7 @@ from headrace.store.schema import COLLECTIONS, LAPSING, grouped
 from tests.support.processes import ROOT
 
 APP = "tests.formats.app:app"
+LARGE_VALUE = "x" * 900_000
 WORKSPACE = "acme"
 EVENT_TIME_MS = 1_700_000_000_000
 KEYS = {"keys": [base64.b64encode(b"not a secret, and for tests only").decode()]}

@@ -165,6 +165,13 @@ def leave_a_stream_url(fleet, tenant):
     worker.kill()
 
 
+def leave_a_large_value(fleet, tenant):
+    worker = fleet.start(fixture.APP, **PATIENT)
+    reach(tenant.start("listening", run_id="large"), "WAITING")
+    worker.kill()
+    tenant.run("large").signal("go", fixture.LARGE_VALUE)
+
+
 FIXTURES = {
     f"format-{STORED_FORMAT}": leave_runs_of_every_kind,
     "format-1-signals": leave_signals_returned_and_set_aside,
@@ -174,6 +181,7 @@ FIXTURES = {
     "format-1-reruns": leave_forks_at_every_stage,
     "format-1-encrypted": leave_encrypted_runs,
     "format-1-erased": leave_tombstones_and_a_rule,
+    "format-1-large": leave_a_large_value,
     "format-1-stream-urls": leave_a_stream_url,
 }
 

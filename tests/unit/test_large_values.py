@@ -163,11 +163,12 @@ def test_a_waiting_run_keeps_its_values_for_as_long_as_it_waits(kit):
 
 def test_an_entity_answers_with_large_values_and_does_not_pile_them_up(kit):
     run = kit.client.start(apps.Shelf)
-    assert [run.update("put", f"{TEXT}{number}") for number in range(2)] == [f"{TEXT.upper()}{n}" for n in range(2)]
-    assert stored_bytes(kit) > 0
+    assert [run.update("put", f"{TEXT}{number}") for number in range(3)] == [f"{TEXT.upper()}{n}" for n in range(3)]
+    everything = stored_bytes(kit)
     let_days_pass(kit, 20)
-    assert stored_bytes(kit) == 0
-    assert run.state() == {"last": digest(f"{TEXT}1")}
+    # Its journal has the last message and its answer.
+    assert stored_bytes(kit) == everything / 3
+    assert run.state() == {"last": digest(f"{TEXT}2")}
 
 
 def test_a_start_that_kafka_refuses_leaves_nothing(kit, monkeypatch):

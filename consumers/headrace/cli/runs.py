@@ -109,7 +109,7 @@ def show(
 ) -> None:
     """Show a run: what it waits for, its input and result, its steps, children and unread mail."""
     with session(config) as on:
-        detail = on.call(on.runs.show(run, workspace=workspace))
+        detail = on.call(on.runs.show(run, workspace=workspace, load=json))
     if json:
         print_json(fields(detail.run) | {name: value for name, value in fields(detail).items() if name != "run"})
     else:

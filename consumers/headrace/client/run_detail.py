@@ -1,6 +1,7 @@
 """One run in full, for `headrace runs show` and the console."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import Raw
 
 from headrace.client.connection import Connection
 from headrace.client.description import FullRunDescription, RunDescription, describe, describe_fully
+from headrace.client.large_values import read_value
 from headrace.client.retry import why_not
 from headrace.client.shown import shown
 from headrace.client.timeline import Span, timeline
@@ -48,8 +50,11 @@ class RunDetail:
     no_retry: str | None = None
 
 
-async def read_detail(connection: Connection, workspace: str, run_id: str) -> RunDetail:
-    """Describe a run in full. One that is not stored has the status UNKNOWN, and may have mail."""
+async def read_detail(connection: Connection, workspace: str, run_id: str, *, load: bool = False) -> RunDetail:
+    """Describe a run in full. One that is not stored has the status UNKNOWN, and may have mail.
+
+    Only with `load` is a large input or result read.
+    """
     listing = Listing(connection.store.database)
     key = scoped(payloads.check_name(workspace, "`workspace`"), payloads.check_name(run_id, "`run_id`"))
     # The head is read before the journal, so that the journal of a run that has ended is sure to hold its ending.
@@ -65,13 +70,19 @@ async def read_detail(connection: Connection, workspace: str, run_id: str) -> Ru
     spans = timeline(head, _without_first(pages, len(entries) - _ENTRIES_SHOWN), refused)
     child_ids = list(dict.fromkeys(span.child_id for span in spans if span.child_id))
     children = await listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
+
+    async def value(json: bytes | Raw, types: str) -> Any:
+        with suppress(BadInput):
+            json = await read_value(store.values, key, json, types, "it") if load else json
+        return plain_or_text(json)
+
     run = FullRunDescription(workspace, run_id, Status.UNKNOWN)
     if head is not None:
-        run = await describe_fully(store, head, plain_or_text(shown_json(head.input)))
+        run = await describe_fully(store, head, await value(shown_json(head.input), head.types))
     return RunDetail(
         run=run,
         input=run.input,
-        result=plain_or_text(ending.result) if ending and run.status is Status.COMPLETED else None,
+        result=await value(ending.result, ending.types) if ending and run.status is Status.COMPLETED else None,
         timeline=spans,
         truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
         children=[describe(child) for child in sorted(children, key=lambda child: child.order) if not child.deleted],

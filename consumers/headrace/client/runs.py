@@ -55,8 +55,8 @@ class RunOperations:
         heads, rest = await self._listing.page(selection, check_limit(limit))
         return Page([describe(head) for head in heads], to_cursor(rest.before) if rest else None)
 
-    async def show(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE) -> RunDetail:
-        return await read_detail(self._connection, workspace, run_id)
+    async def show(self, run_id: str, *, workspace: str = DEFAULT_WORKSPACE, load: bool = False) -> RunDetail:
+        return await read_detail(self._connection, workspace, run_id, load=load)
 
     async def count(self, where: RunFilter, among: Sequence[Status] = STORED, *, limit: int = 0) -> int:
         """Count the matching runs. It is exact unless `limit` stops it, and so is slow for a large count."""

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from headrace.engine.failures import describe
 from headrace.engine.replay.calls import Call, Task
-from headrace.engine.replay.generation import Generation
+from headrace.engine.replay.generation import Generation, too_large_for_now
 from headrace.engine.replay.groups import All, Race, Window
 from headrace.engine.replay.recorded import UNTYPED, ChildCall, StepCall, Timer
 from headrace.engine.replay.signals import SignalWait
@@ -20,6 +20,7 @@ from headrace.model import payloads
 from headrace.model.call_keys import CallKind
 from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
 from headrace.model.errors import BadInput, Code, HeadraceError, RunFailed
+from headrace.model.features import Feature
 from headrace.model.journal import COMPENSATED, OnConflict, Phase, Send, StartChild
 from headrace.model.letters import Letter
 from headrace.model.runs import MAX_CHILD_DEPTH
@@ -213,7 +214,11 @@ class RunContext:
         )
 
     def _encode(self, value: Any, what: str, codec: Codec | None = None) -> bytes:
-        return self._generation.storable(encode(value, what, codec), what)
+        if len(data := encode(value, what, codec)) > payloads.MAX_BYTES and not self._generation.uses(
+            Feature.LARGE_VALUES
+        ):
+            raise too_large_for_now(data, what)
+        return data
 
     def _sent(self, value: Any) -> Call:
         """A call that has ended already, for an effect that is not waited for."""

@@ -19,7 +19,6 @@ from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
 from headrace.model.journal import Done, Entry, Fact, Failed, Notes
-from headrace.model.payloads import MAX_BYTES
 from headrace.model.runs import MAX_CALLS, failure, identity_of
 from headrace.sdk.steps import running_step
 
@@ -140,12 +139,6 @@ class Generation(Driver):
         if key not in self.summary.facts and (self.closed or self.recorded_further or feature not in self.features):
             return False
         return bool(self.fact(key, 1))
-
-    def storable(self, data: bytes, what: str) -> bytes:
-        """Return a value that the code has made. A large one raises BadInput while an older worker lives."""
-        if len(data) > MAX_BYTES and not self.uses(Feature.LARGE_VALUES):
-            raise too_large_for_now(data, what)
-        return data
 
     def is_patched(self, name: str) -> bool:
         """The first answer stands for the generation, so that a run never has some of each code."""

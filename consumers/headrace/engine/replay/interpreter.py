@@ -29,6 +29,7 @@ from headrace.model.journal import (
     Saved,
     Started,
 )
+from headrace.model.large_values import references_of
 from headrace.model.letters import Letter
 from headrace.model.payloads import types_of, with_types
 from headrace.model.runs import Failure, Status
@@ -91,8 +92,12 @@ class Interpreter:
                 if isinstance(entry, Outcome) and self.verdict is None:
                     generation.recorded_further = position < last
                     generation.replaying = generation.replaying and position < new_from
-                    is_plain = type(entry) is Done and entry.notes is None
-                    self.apply(entry if is_plain else (yield from load_entry(entry)))
+                    if (type(entry) is Done and entry.notes is None) or not references_of(entry):
+                        self.apply(entry)
+                        continue
+                    # Calls that have ended would otherwise hold their values until the replay is over.
+                    generation.startable[:] = [call for call in generation.startable if not call.done]
+                    self.apply((yield from load_entry(entry)))
             for key, attempt in summary.attempts.items():
                 generation.check_origin(key, attempt.notes)
         except Mismatch as error:

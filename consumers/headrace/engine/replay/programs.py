@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from headrace.engine.failures import describe_in_workflow, with_traceback
 from headrace.engine.replay.calls import Call
 from headrace.engine.replay.context import Continue, RunContext, lock_key
-from headrace.engine.replay.generation import Mismatch, running_workflow
+from headrace.engine.replay.generation import Mismatch, running_workflow, too_large_for_now
 from headrace.engine.replay.recorded import Compensation
 from headrace.engine.replay.tickets import Section
 from headrace.model.errors import BadInput, Cancelled, Rejected, StepFailed
+from headrace.model.features import Feature
 from headrace.model.letters import Letter, Reply, reply_of
-from headrace.model.payloads import types_of
+from headrace.model.payloads import MAX_BYTES, types_of
 from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.signatures import Signature
 
@@ -40,7 +41,10 @@ async def run_workflow(ctx: RunContext, definition: WorkflowDefinition, input: b
 
 
 def _result(ctx: RunContext, signature: Signature, value: Any) -> bytes:
-    return ctx._generation.storable(signature.result.store(value), "the result")
+    """No code can catch this refusal, so it is not journaled, and an operator's retry asks again."""
+    if len(data := signature.result.store(value)) > MAX_BYTES and Feature.LARGE_VALUES not in ctx._generation.features:
+        raise too_large_for_now(data, "the result")
+    return data
 
 
 async def start_entity(ctx: RunContext, definition: WorkflowDefinition, input: bytes) -> Handled:
