@@ -11,6 +11,7 @@ from headrace.model import records, topics
 from headrace.model.encrypted import AWAITS_KEY, HIDDEN
 from headrace.model.records import Outgoing
 from headrace.model.settings import load_settings
+from headrace.store.database import Update
 from headrace.store.schema import DATA_KEYS, JOURNAL, LOCKS, MAIL, RUNS, SCHEDULES, WORKERS
 from headrace.testing import Kit
 from headrace.testing.kit import _KitClient
@@ -167,6 +168,18 @@ def test_a_worker_that_lacks_the_key_fails_a_query_and_keeps_a_row_event(kit):
     assert holding(MARKER, records_in(kit)) == []
     redeploy(kit, OLD)
     assert MARKER.encode() in kit.dead_letters[0].value
+
+
+@pytest.mark.parametrize("field", ["wrapped", "scope"])
+def test_a_data_key_that_cannot_be_decoded_does_not_make_anyone_loop(kit, field):
+    assert kit.client.start(apps.quick, "a").result() == "a"
+    damage = Update({"_id": "default/0"}, {"$set": {field: 5}})
+    kit._world.call(kit._connection.store.database.update(DATA_KEYS, [damage]))
+    with pytest.raises(headrace.Unavailable, match="data key of the workspace default"):
+        client_with(kit, OLD).start(apps.quick, "b")
+    redeploy(kit, OLD)
+    kit._world.cluster.append(Outgoing(topics.MAIN, None, b'{"workflow": "quick", "input": "c", "run_id": "c"}'))
+    assert kit.client.run("c").result() == "c"
 
 
 def test_keys_rotate_and_no_run_is_rewritten(kit):

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -67,17 +67,17 @@ class Keyring:
 
     async def _fetch_or_make(self, scopes: Sequence[str]) -> dict[str, Encrypter]:
         """Return the encrypters that exist, and store keys for the other scopes."""
-        stored = await self._stored.of_scopes(scopes)
+        stored, taken = await self._stored.of_scopes(scopes)
         self._keys |= (keys := self._unwrapped(stored))
         found = {each.scope: Encrypter(each.id, keys[each.id]) for each in stored if each.id in keys}
         if lacking := [scope for scope in scopes if scope not in found]:
-            counts = Counter(each.scope for each in stored)
+            numbers = {scope: next(n for n in count() if f"{scope}/{n}" not in taken) for scope in lacking}
             if self._is_client:
                 await self._erasures.refuse_closed(list(map(unescape, lacking)))
                 # A key of its own would only hide the wrong setting, from workers that may not have its master key.
-                if scope := next((scope for scope in lacking if counts[scope]), None):
+                if scope := next((scope for scope in lacking if numbers[scope]), None):
                     raise KeyMissing(f"The data key of the workspace {unescape(scope)}")
-            await self._stored.add([self._new_key(scope, counts[scope]) for scope in lacking])
+            await self._stored.add([self._new_key(scope, numbers[scope]) for scope in lacking])
         return found
 
     def _new_key(self, scope: str, number: int) -> DataKey:

@@ -8,7 +8,7 @@ from headrace.model.runs import STORED_FORMAT
 from headrace.store.database import Database, Document, Update, WriteRefused
 from headrace.store.decoding import readable
 from headrace.store.paging import by_id
-from headrace.store.schema import COLLECTIONS, DATA_KEYS, to_document
+from headrace.store.schema import COLLECTIONS, DATA_KEYS, to_document, under
 
 
 class DataKey(msgspec.Struct, kw_only=True, frozen=True):
@@ -28,8 +28,10 @@ class DataKeys:
         self._database = database
         self._prepared = False
 
-    async def of_scopes(self, scopes: Collection[str]) -> list[DataKey]:
-        return _keys(await self._database.find(DATA_KEYS, {"scope": {"$in": list(scopes)}}, index="by_scope"))
+    async def of_scopes(self, scopes: Collection[str]) -> tuple[list[DataKey], set[str]]:
+        """Their keys, and the places that are taken. A key that cannot be decoded still has its place."""
+        found = await self._database.find(DATA_KEYS, {"$or": [{"_id": under(scope)} for scope in scopes]})
+        return _keys(found), {document["_id"] for document in found}
 
     async def with_ids(self, ids: Collection[str]) -> list[DataKey]:
         return _keys(await self._database.find(DATA_KEYS, {"id": {"$in": list(ids)}}, index="by_id"))

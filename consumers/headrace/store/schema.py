@@ -103,7 +103,7 @@ SCHEDULES = _collection(
 # A heartbeat describes a machine, and a restored run's owner is dead with or without one.
 WORKERS = _collection("workers", in_fixtures=False)
 KEYS = _collection("keys")
-DATA_KEYS = _collection("data_keys", _index("by_scope", "scope"), _index("by_id", "id"))
+DATA_KEYS = _collection("data_keys", _index("by_id", "id"))
 LISTENERS = _collection("listeners")
 REDRIVES = _collection("redrives")
 WATCHERS = _collection("watchers")
