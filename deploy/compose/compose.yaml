@@ -10,6 +10,9 @@ x-headrace: &headrace
     HEADRACE_CONFIG: /etc/headrace/standalone.yaml
     HEADRACE_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
     HEADRACE_MONGO__URI: mongodb://mongo:27017/?replicaSet=headrace
+    # Where browsers and third parties reach `serve`, for streams and hooks, and the pages that may read streams.
+    HEADRACE_PUBLIC_URL: ${HEADRACE_PUBLIC_URL:-http://127.0.0.1:8080}
+    HEADRACE_ALLOWED_ORIGINS: ${HEADRACE_ALLOWED_ORIGINS:-}
   volumes:
     - ${APP_DIR:-../app}:/app:ro
     # The directory, because `headrace scale` replaces the file.

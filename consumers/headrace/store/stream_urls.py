@@ -54,9 +54,9 @@ class StreamUrls:
     async def of_tokens(self, tokens: Collection[str]) -> dict[str, StreamUrl]:
         """The addresses of those tokens that have neither lapsed nor been revoked."""
         by_digest = {_digest(token): token for token in tokens}
-        where = {"digest": {"$in": list(by_digest)}, "expires": {"$gt": self._database.now_ms()}}
-        found = await self._database.find(STREAM_URLS, where, index="by_digest")
-        return {by_digest[url.digest]: url for url in readable(STREAM_URLS, found, StreamUrl)}
+        found = await self._database.find(STREAM_URLS, {"digest": {"$in": list(by_digest)}})
+        now = self._database.now_ms()
+        return {by_digest[url.digest]: url for url in readable(STREAM_URLS, found, StreamUrl) if url.expires > now}
 
     async def still_valid(self, ids: Collection[str]) -> set[str]:
         where = {"_id": {"$in": list(ids)}, "expires": {"$gt": self._database.now_ms()}}
