@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         ConfigError,
         Fatal,
         HeadraceError,
+        HookNotFound,
         Refused,
         Rejected,
         RetryAfter,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from headrace.model.runs import Status
     from headrace.model.streams import Chunk
     from headrace.sdk.app import App
+    from headrace.sdk.callbacks import Callback, Hook
     from headrace.sdk.context import Context
     from headrace.sdk.entities import Entity, query, signal, update
     from headrace.sdk.failures import FailedRun
@@ -41,6 +43,7 @@ __all__ = [
     "AsyncClient",
     "AsyncRun",
     "BadInput",
+    "Callback",
     "Cancelled",
     "Chunk",
     "Client",
@@ -53,6 +56,8 @@ __all__ = [
     "Fatal",
     "FullRunDescription",
     "HeadraceError",
+    "Hook",
+    "HookNotFound",
     "Lock",
     "OnRow",
     "OnTopic",
@@ -93,6 +98,7 @@ _HOMES = {
         "ConfigError",
         "Fatal",
         "HeadraceError",
+        "HookNotFound",
         "Refused",
         "Rejected",
         "RetryAfter",
@@ -104,6 +110,7 @@ _HOMES = {
     "model.runs": ("Status",),
     "model.streams": ("Chunk",),
     "sdk.app": ("App",),
+    "sdk.callbacks": ("Callback", "Hook"),
     "sdk.context": ("Context",),
     "sdk.entities": ("Entity", "query", "signal", "update"),
     "sdk.failures": ("FailedRun",),

@@ -20,6 +20,7 @@ COMMANDS = {
     "signal": "Send a signal to a run.",
     "update": "Send an update to a run and print its answer.",
     "query": "Ask a run a question without changing it.",
+    "hooks": "List a run's hooks, and send callbacks to them.",
     "topics": "Plan and create the Kafka topics.",
     "lag": "Show the backlog per lane or partition.",
     "scale": "Add partitions and replicas.",

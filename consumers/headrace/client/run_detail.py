@@ -16,7 +16,9 @@ from headrace.client.timeline import Span, timeline
 from headrace.model import payloads
 from headrace.model.encrypted import shown_json
 from headrace.model.errors import BadInput
+from headrace.model.hooks import hook_name
 from headrace.model.journal import Ended, Page
+from headrace.model.letters import Glance
 from headrace.model.runs import Status, scoped
 from headrace.store.listing import Listing
 
@@ -86,10 +88,15 @@ async def read_detail(connection: Connection, workspace: str, run_id: str, *, lo
         timeline=spans,
         truncated=not whole or len(entries) > _ENTRIES_SHOWN or len(child_ids) > _CHILDREN_SHOWN,
         children=[describe(child) for child in sorted(children, key=lambda child: child.order) if not child.deleted],
-        unread=[UnreadMail(each.kind, each.name, each.id, *shown(each.payload)) for each in letters[:_MAIL_SHOWN]],
+        unread=list(map(_unread, letters[:_MAIL_SHOWN])),
         more_unread=len(letters) > _MAIL_SHOWN,
         no_retry=why_not(head, ending) if head and head.status is Status.FAILED else None,
     )
+
+
+def _unread(letter: Glance) -> UnreadMail:
+    hook = hook_name(letter.name) if letter.kind == "signal" else None
+    return UnreadMail("callback" if hook else letter.kind, hook or letter.name, letter.id, *shown(letter.payload))
 
 
 def _without_first(pages: list[Page], entries: int) -> list[Page]:

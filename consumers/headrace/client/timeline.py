@@ -8,9 +8,12 @@ from typing import Any, Literal
 from headrace.client.description import as_datetime, ongoing_of
 from headrace.client.shown import shown
 from headrace.engine.replay.forking import fork_points
+from headrace.engine.replay.hook_history import hook_of
+from headrace.engine.replay.hooks import WAIT_BEGAN
 from headrace.model import journal
 from headrace.model.call_keys import CallKey, CallKind
-from headrace.model.letters import Glance
+from headrace.model.hooks import hook_name
+from headrace.model.letters import Glance, Letter
 from headrace.model.runs import Failure, Head, Status
 
 SpanStatus = Literal["completed", "failed", "retrying", "running", "waiting", "abandoned", "refused", "unread"]
@@ -32,7 +35,8 @@ class Span:
     A step appears once its first attempt has ended, or has been executing for a second or two.
     """
 
-    # step, child, timer, lock or queued; or an event: signal, update, crash, fork, phase, retry, interrupted or saved.
+    # step, child, timer, lock, hook or queued; or an event: signal, update, callback, crash, fork, phase, retry,
+    # interrupted or saved.
     kind: str
     name: str
     status: SpanStatus
@@ -106,9 +110,9 @@ class _Teller:
                 span.name, span.attempts = step.label or span.name, len(span.failures) + 1
                 span.status, span.ended, span.until = "running", None, None
         unread = {*(ongoing.unread if ongoing else ()), *(self._kept if head.status.finished else ())}
-        for span in self._messages.values():
-            if span.kind == "signal" and span.id in unread:
-                span.status = "unread"
+        for id in unread:
+            if message := self._messages.get(f"signal:{id}"):
+                message.status = "unread"
         if head.status in (Status.NOT_STARTED, Status.ENQUEUED):
             since = (head.was_due or head.due if head.epoch else None) or head.not_before or head.created
             if head.attempt > 1 and head.left != head.epoch:
@@ -124,6 +128,22 @@ class _Teller:
     def _message(self, kind: str, name: str, id: str, payload: bytes, at: int) -> None:
         span = self._messages[f"{kind}:{id}"] = self._event(kind, name, at)
         span.id, (span.payload, span.preview) = id, shown(payload)
+        if kind == "signal" and (hook := hook_name(name)) is not None:
+            span.kind, span.name = "callback", hook
+
+    def _letter(self, letter: Letter, at: int) -> None:
+        self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), at)
+        if letter.request is not None:
+            self._messages[letter.dedupe_id].id = letter.request.id
+
+    def _hook(self, entry: journal.OpenHook | journal.CloseHook | journal.Fact) -> None:
+        """A hook is waiting until a wait has ended, and again from the start of the next."""
+        span = self._call(hook_of(entry.call), entry.at)
+        if isinstance(entry, journal.OpenHook) or WAIT_BEGAN in entry.call.rpartition("#")[2]:
+            span.status, span.ended = "waiting", None
+        elif span.status == "waiting":
+            is_answered = isinstance(entry, journal.Fact) and entry.value
+            span.status, span.ended = "completed" if is_answered else "abandoned", as_datetime(entry.at)
 
     def _refuse(self, dedupe_id: str, why: Failure | None) -> None:
         if why is not None and (span := self._messages.get(dedupe_id)) is not None:
@@ -144,8 +164,10 @@ class _Teller:
                     span.status, span.ended, span.detached = "completed", span.started, True
             case journal.Fact() if entry.call.kind == CallKind.TIMER:
                 self._call(entry.call, entry.at).until = as_datetime(entry.value)
-            case journal.Received(letter=letter):
-                self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
+            case journal.OpenHook() | journal.CloseHook() | journal.Fact() if entry.call.kind == CallKind.HOOK:
+                self._hook(entry)
+            case journal.Received():
+                self._letter(entry.letter, entry.at)
             case journal.Answer():
                 self._refuse(entry.dedupe_id, entry.reply.failure)
             case journal.WriteDeadLetter() if entry.letter is not None:
@@ -171,7 +193,7 @@ class _Teller:
                 self._saved_at = entry.at
                 self._event("saved", "state" if entry.entity else "continued", entry.at)
                 for letter in (each for each in entry.signals if each.dedupe_id not in self._messages):
-                    self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), entry.at)
+                    self._letter(letter, entry.at)
 
     def _call(self, call: CallKey, started: int) -> Span:
         if call not in self.calls:

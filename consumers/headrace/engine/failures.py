@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace.engine.tracebacks import chained, traceback_of
 from headrace.model.call_keys import CallKind
-from headrace.model.errors import Cancelled, Code, CodedError, Rejected, RunFailed, StepFailed
+from headrace.model.errors import Cancelled, Code, CodedError, ConfigError, Rejected, RunFailed, StepFailed
 from headrace.model.journal import Ended, Failed
 from headrace.model.runs import Failure, Status, failure
 
@@ -24,6 +24,7 @@ USE_CTX = (
 CLEANED_UP = "its clean-up has run, so it cannot go on from the failure; start a new run"
 _REMEMBERED = 64
 _LEAVES_NAMED = 5
+_ENGINES_OWN = (StepFailed, RunFailed, ConfigError)
 
 
 class Runaway(BaseException):
@@ -40,6 +41,14 @@ class Runaway(BaseException):
 
 class Stall(Runaway):
     """Raised in code that has held the event loop for too long."""
+
+
+class AwaitsUpgrade(Runaway):
+    """The code has made a call that an older worker could not replay. It is replayed when that worker has gone."""
+
+    def __init__(self, feature: str) -> None:
+        waiting_for = f"the upgrade of a worker of an earlier release, which does not understand `{feature}`"
+        super().__init__(failure(Code.UNSUPPORTED_VERSION, waiting_for))
 
 
 @dataclass(slots=True)
@@ -76,7 +85,7 @@ class Handling:
 
     def origin_of(self, error: BaseException) -> _Origin | None:
         # A user's own class may not be hashable.
-        return self._origins.get(error) if self._origins and type(error) in (StepFailed, RunFailed) else None
+        return self._origins.get(error) if self._origins and type(error) in _ENGINES_OWN else None
 
     def first_origin(self, error: BaseException) -> _Origin | None:
         """That of the error, or else of the nearest of its causes that has one."""

@@ -16,6 +16,7 @@ class CallKind(StrEnum):
     PHASE = "phase"
     NOW = "now"
     PATCH = "patch"
+    HOOK = "hook"
 
     def named(self, name: str = "") -> str:
         """The series that calls of this kind and name are counted in. No step's name starts with `@`."""
@@ -49,7 +50,7 @@ class CallKey(str):
 
     @property
     def name(self) -> str:
-        """The step's, child workflow's or lock's name. Other kinds have none."""
+        """The step's, child workflow's, lock's or hook's name. Other kinds have none."""
         return self.series.partition(" ")[2] if self.startswith("@") else self.series
 
     def follow_up(self, what: str | int) -> "CallKey":

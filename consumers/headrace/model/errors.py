@@ -78,6 +78,10 @@ class Refused(HeadraceError):
     """An operation does not apply to the run or lock as it is now."""
 
 
+class HookNotFound(Refused):
+    """No open hook has the token."""
+
+
 class RunFailed(CodedError):
     """A run, or the handler that was asked, ended without a result."""
 

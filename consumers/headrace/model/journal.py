@@ -125,6 +125,28 @@ class Phase(Entry, tag="phase"):
     at: int
 
 
+class OpenHook(Entry, tag="hook"):
+    """The store makes the hook findable before it writes the page, so no caller can have the token too early."""
+
+    call: CallKey
+    at: int
+    token: str
+    # The setting, as it was then.
+    public_url: str | None = None
+    # As in `StoredHook`.
+    schema: str = ""
+    of_entity: bool = False
+    # It is a fork's copy, and the hook is its origin's.
+    reused: bool = False
+
+
+class HookAddress(Entry, tag="hook-address"):
+    """The `public_url` when the code first asked for the address of a hook that was opened without one."""
+
+    call: CallKey
+    public_url: str | None
+
+
 class Saved(Entry, tag="saved"):
     """An entity's state or a continuation's input. Replay starts here; what came before may be deleted."""
 
@@ -218,6 +240,12 @@ class Answer(Effect, tag="answer"):
     reply: Reply
 
 
+class CloseHook(Effect, tag="close-hook"):
+    call: CallKey
+    at: int
+    digest: str
+
+
 class WriteDeadLetter(Effect, tag="bury"):
     """A dead letter: of a signal, or else of the run itself."""
 
@@ -248,6 +276,9 @@ AnyEntry = (
     | Consume
     | Answer
     | WriteDeadLetter
+    | OpenHook
+    | HookAddress
+    | CloseHook
 )
 
 

@@ -15,6 +15,16 @@ SHOWN_BYTES = 2000
 RUN_FINISHED = Failure(Code.RUN_FINISHED.value, "The run has ended")
 
 
+class Request(Struct, frozen=True, omit_defaults=True):
+    """How a callback was sent to its hook."""
+
+    # The sender's own id for it.
+    id: str
+    headers: dict[str, str] = {}
+    # None if it is the payload's very bytes.
+    body: bytes | None = None
+
+
 class Letter(Struct, frozen=True, omit_defaults=True):
     """One piece of mail for a run. `name` is the signal or update, the child's run id, or the lock ticket."""
 
@@ -31,6 +41,8 @@ class Letter(Struct, frozen=True, omit_defaults=True):
     reminder: bool = False
     # Those of the payload; see `Typed`.
     types: str = ""
+    # On a signal that came through a hook. No message has this field, so only a token's holder can set it.
+    request: Request | None = None
 
     @property
     def dedupe_id(self) -> str:

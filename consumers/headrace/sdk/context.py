@@ -9,6 +9,7 @@ from uuid import UUID
 from headrace.model.durations import Duration
 from headrace.model.errors import RunFailed, StepFailed
 from headrace.model.journal import OnConflict
+from headrace.sdk.callbacks import Hook
 from headrace.sdk.steps import Retry
 
 Result = TypeVar("Result")
@@ -107,6 +108,12 @@ class Context(StepCalls, Protocol):
     @overload
     def wait_for_signal(self, name: str, *, timeout: Duration | None = None, type: type[Result]) -> Awaitable[Result]:
         """The payload of the oldest unread signal of that name. Raises TimeoutError after `timeout`."""
+
+    @overload
+    def hook(self, *, name: str | None = None) -> Hook[Any]: ...
+    @overload
+    def hook(self, *, type: type[Result], name: str | None = None) -> Hook[Result]:
+        """Open an address for callbacks. `name`, by default the type's, is what timelines and tests know it by."""
 
     def signal(self, run_id: str, name: str, payload: Any = None, *, delay: Duration | None = None) -> Awaitable[None]:
         """Mail any run of this workspace, this one included."""

@@ -24,7 +24,10 @@ _PAGE_BYTES = 4_000_000
 _PAGE_OF_LARGE = 32
 _LARGE_REMEMBERED = 1000
 # Ranks: 0 is read before 1, which is messages. Each higher one holds the signals of one name that were set aside.
+MESSAGES = 1
 _ASIDE = 2
+# An entity's handler may wait for these, so they go ahead of the messages that wait for it.
+CALLBACKS_TO_ENTITY = 0.5
 _URGENT_BYTES = 1000
 _FIELDS = ("v", "run", "rank", "letter")
 DEDUPE_MS = (RETENTION_DAYS + 1) * DAY_MS
@@ -50,7 +53,7 @@ def _rank(letter: Letter) -> int:
     return int(letter.is_message)
 
 
-def _aside_rank(name: str) -> int:
+def aside_rank(name: str) -> int:
     return _ASIDE + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())
 
 
@@ -172,14 +175,14 @@ class Inbox:
     async def set_aside(self, key: str, letters: Iterable[Letter]) -> None:
         """Take these signals out of the way of those behind them. Each name keeps its order."""
         updates = [
-            Update({"_id": {"$in": ids}, "rank": 1}, {"$set": {"rank": _aside_rank(name)}})
+            Update({"_id": {"$in": ids}, "rank": 1}, {"$set": {"rank": aside_rank(name)}})
             for name, ids in grouped((each.name, mail_id(key, each.dedupe_id)) for each in letters).items()
         ]
         await self._database.update(MAIL, updates)
 
     async def aside(self, key: str, names: Collection[str], room: Room) -> Unread:
         """The oldest signals of these names that were set aside."""
-        where = {"run": key, "rank": {"$in": [_aside_rank(name) for name in names]}}
+        where = {"run": key, "rank": {"$in": [aside_rank(name) for name in names]}}
         limit = _PAGE_OF_LARGE if key in self._large else PAGE
         found = await self._database.find(
             MAIL, where, fields=_FIELDS, sort=[("order", 1)], limit=limit, index="unread", spare="letter"

@@ -7,11 +7,12 @@ import msgspec
 
 from headrace.model.call_keys import STATE
 from headrace.model.encrypted import KeyMissing, decrypted
-from headrace.model.journal import Crash, Ended, Entry, Fact, Page, Saved, decode_entries, encode_entries
+from headrace.model.journal import Crash, Ended, Entry, Fact, OpenHook, Page, Saved, decode_entries, encode_entries
 from headrace.model.large_values import MARK, references_in
 from headrace.store.database import Database, Document
+from headrace.store.hooks import hook_document
 from headrace.store.large import Room, fill_in, size_of
-from headrace.store.schema import JOURNAL, grouped, under
+from headrace.store.schema import JOURNAL, MAIL, grouped, under
 from headrace.store.unreadable import report_unreadable
 
 # Well below MongoDB's 16 MB, since one entry may carry it past the mark.
@@ -31,6 +32,8 @@ class Draft(msgspec.Struct, gc=False):
     document: Document
     size: int
     bytes: int
+    # The documents of the hooks that it opens.
+    hooks: tuple[Document, ...] = ()
 
 
 class Appended(NamedTuple):
@@ -57,14 +60,17 @@ def draft(key: str, seq: int, epoch: int, entries: Sequence[Entry]) -> Draft:
         entries = entries[: max(1, len(entries) * _PAGE_BYTES // (2 * len(data)))]
         data = encode_entries(entries)
     document["entries"] = data
+    hooks: tuple[Document, ...] = ()
     for entry in entries:
         if type(entry) is Saved:
             document["saved"] = True
         elif type(entry) is Fact and entry.call == STATE:
             document["state"] = True
+        elif type(entry) is OpenHook and not entry.reused:
+            hooks += (hook_document(key, entry),)
     if data.find(_REFERENCE) >= 0:
         document["large"] = sum(each.size for each in references_in(data))
-    return Draft(document, len(entries), len(data) + document.get("large", 0))
+    return Draft(document, len(entries), len(data) + document.get("large", 0), hooks)
 
 
 def claim_draft(key: str, seq: int, epoch: int, crash: Crash | None) -> Draft:
@@ -79,6 +85,24 @@ class Journal:
         self._database = database
 
     async def append(self, drafts: Sequence[Draft]) -> Appended:
+        """A page's hooks are stored before it, since the page itself may show a token: in a state or a result."""
+        hooks = [(index, hook) for index, each in enumerate(drafts) if each.hooks for hook in each.hooks]
+        if not hooks:
+            return await self._append(drafts)
+        inserted = await self._database.insert(MAIL, [hook for _, hook in hooks])
+        refused = {hooks[position][0]: why for position, why in inserted.refused.items()}
+        places = [index for index in range(len(drafts)) if index not in refused]
+        outcome = await self._append([drafts[index] for index in places])
+        fenced = {places[each] for each in outcome.fenced}
+        refused |= {places[each]: why for each, why in outcome.refused.items()}
+        await self._withdraw_hooks([drafts[index] for index in (*fenced, *refused)])
+        return Appended(fenced, refused)
+
+    async def _withdraw_hooks(self, drafts: Sequence[Draft]) -> None:
+        if filters := [{"_id": hook["_id"]} for each in drafts for hook in each.hooks]:
+            await self._database.delete(MAIL, filters)
+
+    async def _append(self, drafts: Sequence[Draft]) -> Appended:
         if not drafts:
             return Appended(set(), {})
         documents = [each.document for each in drafts]
@@ -185,6 +209,7 @@ class Journal:
     async def withdraw(self, drafts: Sequence[Draft]) -> None:
         """Delete pages that have just been written for runs which were erased."""
         await self._database.delete(JOURNAL, [{name: e.document[name] for name in ("_id", "epoch")} for e in drafts])
+        await self._withdraw_hooks(drafts)
 
     async def compact(self, bases: Mapping[str, int]) -> None:
         """Delete all pages below each run's base, and so whatever a crash has left. Claims stay: they are the fence."""

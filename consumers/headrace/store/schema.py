@@ -78,6 +78,7 @@ MAIL = _collection(
     _index("unread", "run", "rank", "order", only_with="rank"),
     _index("due", "due", only_with="due"),
     _index("expires", "expires", only_with="expires"),
+    _index("hook", "hook", only_with="hook"),
     per_run=True,
     lapses=True,
 )

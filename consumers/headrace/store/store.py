@@ -8,6 +8,7 @@ from headrace.store.expiry import Expiry
 from headrace.store.fork_copies import ForkCopies
 from headrace.store.heads import Heads
 from headrace.store.held import HeldRuns
+from headrace.store.hooks import Hooks
 from headrace.store.inbox import Inbox
 from headrace.store.journal import Journal
 from headrace.store.large_values import LargeValues
@@ -27,6 +28,7 @@ class Store:
         self.journal = Journal(database)
         self.streams = StreamLogs(database)
         self.inbox = Inbox(database)
+        self.hooks = Hooks(database)
         self.shown_mail = ShownMail(database)
         self.fork_copies = ForkCopies(database)
         self.values = LargeValues(database)

@@ -12,9 +12,10 @@ from headrace.client.async_client import AsyncClient
 from headrace.client.blocking import Blocking
 from headrace.client.client import Client
 from headrace.client.connection import Connection, new_id
+from headrace.client.hooks import AsyncHooks, HookInfo
 from headrace.model import payloads, records
 from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
-from headrace.model.errors import ConfigError
+from headrace.model.errors import ConfigError, HookNotFound
 from headrace.model.letters import Delivery, Letter
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.runs import scoped
@@ -149,6 +150,22 @@ class Kit:
         letter = Letter("signal", new_id(), name, Raw(data), types=payloads.types_of(data))
         delivery = Delivery(key, letter, clock_ms(self._world.loop) + to_ms(after))
         self._world.call(self._connection.store.inbox.insert([delivery], self._connection.stamps))
+
+    def hook(self, run_id: str, name: str | None = None, *, workspace: str = DEFAULT_WORKSPACE) -> HookInfo:
+        """The latest hook that a run has open, or the latest of that name. Time passes until there is one."""
+
+        async def find() -> HookInfo:
+            hooks = AsyncHooks(self._connection)
+            while True:
+                if found := [e for e in await hooks.list(run_id, workspace=workspace) if name in (None, e.name)]:
+                    return found[-1]
+                head = await self._connection.store.heads.get(scoped(workspace, run_id))
+                if head is not None and head.status.finished:
+                    why = f": {head.error.message}" if head.error else ""
+                    raise HookNotFound(f"Run {run_id} has no open hook, because it is {head.status}{why}")
+                await self._world.loop.next_change()
+
+        return self._world.call(find())
 
     def deploy(self, app: App) -> None:
         """Drain the worker and start one with this code. Open runs go on from their journals."""

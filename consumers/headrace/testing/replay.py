@@ -13,6 +13,7 @@ from headrace.engine.replay.calls import Call, Task
 from headrace.engine.replay.context import Continue, RunContext
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.generation import Generation, Mismatch
+from headrace.engine.replay.hooks import RunHook
 from headrace.engine.replay.interface import Begin, Close, Decision, Event, Loaded
 from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.mailbox import Mailbox
@@ -69,6 +70,10 @@ class _TracingContext(RunContext):
     def wait_for_signal(self, name: str, **options: Any) -> Call:
         self._note("wait_for_signal", name)
         return super().wait_for_signal(name, **options)
+
+    def hook(self, **options: Any) -> RunHook:
+        self._note("hook", name=options.get("name"))
+        return super().hook(**options)
 
     def set_state(self, value: Any) -> None:
         self._note("set_state", value)
@@ -158,12 +163,13 @@ class CheckedExecution(Execution):
         head: Head,
         features: Container[str],
         *,
+        public_url: str | None,
         stand_in: Callable[[StepDefinition], StepDefinition],
         steps: dict[CodeType, str],
         report: Callable[[NonDeterminism], None] | None,
     ) -> None:
         self._steps = steps
-        super().__init__(catalog, max_attempts, head, features)
+        super().__init__(catalog, max_attempts, head, features, public_url=public_url)
         self._stand_in = stand_in
         self._report = report
         self._journal: list[Entry] = []

@@ -52,10 +52,19 @@ class SkippingLoop(VirtualLoop):
         self._in_users_code: set[asyncio.Task[Any]] = set()
         self._settled: asyncio.Future[None] | None = None
         self._settle_by = 0.0
+        self._changed: asyncio.Future[None] | None = None
         self._changed_at = self._landed_at = start_seconds
 
     def note_change(self) -> None:
         self._changed_at = self.time()
+        if self._changed is not None and not self._changed.done():
+            self._changed.set_result(None)
+
+    async def next_change(self) -> None:
+        """Wait until something has been written, and all that follows from it at once has been done."""
+        self._changed = self.create_future()
+        await self._changed
+        await self.settled()
 
     @contextmanager
     def users_code(self) -> Iterator[None]:

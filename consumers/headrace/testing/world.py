@@ -111,6 +111,7 @@ class World:
                 CheckedExecution,
                 catalog,
                 self.settings.delivery.max_attempts,
+                public_url=self.settings.public_url,
                 stand_in=self.stand_ins.of,
                 steps=code_of(catalog.steps),
                 report=self._interrupt if self._check_replays else None,

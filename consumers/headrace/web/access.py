@@ -20,6 +20,7 @@ from headrace.web.routes.runs import start_without_waiting
 _IN_WORKSPACE = re.compile(rf"{API}/workspaces/([^/]+)/(.*)", re.DOTALL)
 # These need no key: the token in the path is all the right there is. Each reads its own body, within its own bounds.
 _BY_TOKEN = re.compile(rf"{API}/(hooks|streams)/[^/]+")
+_HOOK = re.compile(rf"{API}/hooks/[^/]+")
 _TAKES_LARGE_VALUE = re.compile(r"runs(/[^/]+/(signal|update|restart))?")
 _LOOPBACK_HOST = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _READS = ("GET", "HEAD")
@@ -58,7 +59,8 @@ class AccessMiddleware:
 
         try:
             headers: _Headers = dict(scope["headers"])
-            if path not in ("/healthz", "/readyz"):
+            # A hook is open to any site, and its address may be a tunnel's.
+            if path not in ("/healthz", "/readyz") and not _HOOK.fullmatch(path):
                 await self._check_host(headers)
             early = await self._admit(scope, headers, receive, held) if is_api else None
             await (early or self._app)(scope, receive, send_with_headers)

@@ -29,10 +29,17 @@ class HeldBody:
 
     async def read(self, headers: dict[bytes, bytes], receive: Receive, workspace: str | None) -> bytes:
         """Read the body within the limits. `workspace` is the one that the caller's key is confined to."""
-        self._workspace = workspace
         kind = headers.get(b"content-type")
         if kind is not None and kind.partition(b";")[0].strip().lower() != b"application/json":
             raise _not_json()
+        body = await self.read_any(headers, receive, workspace)
+        if body and kind is None:
+            raise _not_json()
+        return body
+
+    async def read_any(self, headers: dict[bytes, bytes], receive: Receive, workspace: str | None) -> bytes:
+        """As `read`, whatever its content type."""
+        self._workspace = workspace
         self._make_room(int(headers.get(b"content-length", 0)))
         body = bytearray()
         while True:
@@ -42,10 +49,7 @@ class HeldBody:
             body += message.get("body", b"")
             self._make_room(len(body))
             if not message.get("more_body"):
-                break
-        if body and kind is None:
-            raise _not_json()
-        return bytes(body)
+                return bytes(body)
 
     def free(self) -> None:
         if self._counted_bytes:

@@ -81,6 +81,7 @@ class Routes:
         answers: dict[int, Any],
         *,
         body: type[Body] | None = None,
+        other_body: dict[str, Any] | None = None,
         idempotent: bool = False,
         keyless: bool = False,
     ) -> Callable[[_Handler], _Handler]:
@@ -109,6 +110,8 @@ class Routes:
         if body is not None:
             required = any(field.required for field in msgspec.structs.fields(body))
             extra["requestBody"] = {"required": required, **content(body)}
+        if other_body is not None:
+            extra["requestBody"] = other_body
         if keyless:
             extra["security"] = []
         if idempotent:

@@ -69,7 +69,8 @@ def _parameters(dependant: Dependant) -> Iterator[str]:
 
 def _names(request: Request, known: Sequence[str]) -> Iterator[tuple[str, object]]:
     for name, segment in request.path_params.items():
-        yield f"`{name}`", from_segment(segment, name)
+        if name != "token":
+            yield f"`{name}`", from_segment(segment, name)
     yield from ((f"`{name}`", request.query_params.get(name)) for name in _NAMES if name in known)
     if "tag" in known:
         yield from tag_texts(parse_tags(request.query_params.getlist("tag"), "`tag`", ":"))

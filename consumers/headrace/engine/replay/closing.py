@@ -10,6 +10,7 @@ from headrace.engine.failures import stopped
 from headrace.engine.replay.mail import child_ended, is_eviction
 from headrace.engine.replay.recorded import UNTYPED, CancelledChildEnd, ChildCall
 from headrace.engine.replay.summary import JournalSummary
+from headrace.model.hooks import HOOK_ENDED
 from headrace.model.journal import Consume, Ended, Interrupted, Saved, WriteDeadLetter
 from headrace.model.letters import RUN_FINISHED, Letter, Reply
 from headrace.model.payloads import types_of
@@ -60,6 +61,8 @@ class Closing(Struct, eq=False):
     def save(self, old: JournalSummary, newest: WorkflowDefinition, now: int) -> JournalSummary:
         """Journal what the next generation starts from, and return that one's summary."""
         head = old.head
+        if old.hooks:
+            self._close_hooks(old, now)
         if self.answered is not None:
             old.answer(*self.answered)
         old.leave_all()
@@ -77,6 +80,15 @@ class Closing(Struct, eq=False):
         elif old.stopped is not None:
             self.end(summary, stopped(old.stopped, now), now)
         return summary
+
+    def _close_hooks(self, old: JournalSummary, now: int) -> None:
+        """The next generation has no way to wait for these. At a run's end, its head tells senders the same."""
+        for hook in old.hooks.values():
+            old.close_hook(hook, now)
+        for letter in self.signals:
+            if letter.request is not None:
+                old.answer(letter, Reply(failure=HOOK_ENDED))
+        self.signals = tuple(letter for letter in self.signals if letter.request is None)
 
     def interrupt(self, why: Failure, now: int) -> None:
         """Stop a failed run after all, which was letting its children finish for a retry."""

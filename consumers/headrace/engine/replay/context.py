@@ -13,6 +13,7 @@ from headrace.engine.failures import describe
 from headrace.engine.replay.calls import Call, Task
 from headrace.engine.replay.generation import Generation, too_large_for_now
 from headrace.engine.replay.groups import All, Race, Window
+from headrace.engine.replay.hooks import RunHook, open_hook
 from headrace.engine.replay.recorded import UNTYPED, ChildCall, StepCall, Timer
 from headrace.engine.replay.signals import SignalWait
 from headrace.engine.replay.tickets import Section, Tickets
@@ -131,6 +132,9 @@ class RunContext:
         payloads.check_name(name, "the signal's name")
         self._generation.next_key(CallKind.WAIT.named())
         return SignalWait(self._generation, name, _signal_codec(type), None if timeout is None else to_ms(timeout))
+
+    def hook(self, *, type: Any = UNHINTED, name: str | None = None) -> RunHook:
+        return open_hook(self._generation, type, name, self._is_entity)
 
     def signal(self, run_id: str, name: str, payload: Any = None, *, delay: Duration | None = None) -> Call:
         generation = self._generation

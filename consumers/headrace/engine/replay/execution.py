@@ -7,7 +7,7 @@ effect, once the entries that were decided with it or before it are stored.
 from collections.abc import Container, Sequence
 from itertools import islice
 
-from headrace.engine.failures import CLEANED_UP, Runaway, stopped, with_traceback
+from headrace.engine.failures import CLEANED_UP, AwaitsUpgrade, Runaway, stopped, with_traceback
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.failure_reports import report_failure
 from headrace.engine.replay.generation import Generation, Mismatch
@@ -59,6 +59,7 @@ from headrace.sdk.catalog import Catalog
 
 _MESSAGES_PER_TICK = 64
 _SIGNALS_NAMED = 20
+_UPGRADE_MS = 10_000
 _OVERDUE = Failure(Code.DEADLINE_EXCEEDED.value, "The run did not end before its deadline")
 _ACTS_ON_OTHERS = (StartChild, RetryChild, Send)
 
@@ -70,7 +71,14 @@ class Execution:
     """
 
     def __init__(
-        self, catalog: Catalog, max_attempts: int, head: Head, features: Container[str] = (), *, muted: bool = False
+        self,
+        catalog: Catalog,
+        max_attempts: int,
+        head: Head,
+        features: Container[str] = (),
+        *,
+        muted: bool = False,
+        public_url: str | None = None,
     ) -> None:
         self._muted = muted
         self.head = head
@@ -81,12 +89,15 @@ class Execution:
         self.was_waiting = False
         self._catalog = catalog
         self._features = features
+        self._public_url = public_url
         self._summary = JournalSummary(head, [])
         self._mailbox = Mailbox(features)
         # At most one of these three is set: the code is running, or is over and awaits children, or cannot run here.
         self._code: LiveInterpreter | None = None
         self._closing: Closing | None = None
         self._parked: str | None = None
+        # With none of them: until when and for what its replay is put off, if not for its start time.
+        self._put_off: tuple[int, str] | None = None
         self._deadline: int | None = None
         self._runaway: Runaway | None = None
         self._paused: Loading[None] | None = None
@@ -121,7 +132,7 @@ class Execution:
         elif closing is not None:
             standing.wake_at, standing.waiting_for = self._live_deadline, closing.waiting_for
         else:
-            standing.wake_at, standing.waiting_for = self.head.not_before, "its start time"
+            standing.wake_at, standing.waiting_for = self._put_off or (self.head.not_before, "its start time")
         unclaim = unclaim_of(self.head, self.max_attempts, standing, handover, now)
         ongoing = self.ongoing(self.head.epoch + 1)
         return unclaim if ongoing is None else unclaim._replace(ongoing=ongoing)
@@ -414,7 +425,8 @@ class Execution:
     def _open_generation(self, now: int) -> LiveInterpreter:
         definition = choose_definition(self._catalog, self._summary)
         self._deadline = deadline_of(self.head, definition)
-        self._code = self._interpret(definition, Generation(self._summary, now, self._abandoned, self._features))
+        generation = Generation(self._summary, now, self._abandoned, self._features, self._public_url)
+        self._code = self._interpret(definition, generation)
         self._code.generation.muted = self._muted
         return self._code
 
@@ -429,6 +441,9 @@ class Execution:
             return
         if isinstance(verdict, Mismatch):
             self._park(str(verdict))
+        elif isinstance(verdict, AwaitsUpgrade):
+            self._put_off = (now + _UPGRADE_MS, verdict.failure.message)
+            self._unwind()
         elif isinstance(verdict, Runaway):
             self._runaway = verdict
             self._unwind()

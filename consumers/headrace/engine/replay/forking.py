@@ -9,16 +9,21 @@ from msgspec.structs import replace
 
 from headrace.engine.failures import CLEANED_UP
 from headrace.engine.replay.history import without_voided
+from headrace.engine.replay.hook_history import hook_of, hooks_in
 from headrace.model.call_keys import ON_FAILURE, STATE, CallKey, CallKind
+from headrace.model.errors import Refused
 from headrace.model.journal import (
     AttemptFailed,
+    CloseHook,
     Done,
     Ended,
     Entry,
     Fact,
     Failed,
     Forked,
+    HookAddress,
     Interrupted,
+    OpenHook,
     Received,
     Saved,
     Send,
@@ -26,7 +31,7 @@ from headrace.model.journal import (
     Started,
     WriteDeadLetter,
 )
-from headrace.model.runs import Head, identity_of
+from headrace.model.runs import Head, Status, identity_of
 
 _WORK = (CallKind.STEP, CallKind.CHILD)
 
@@ -62,7 +67,8 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
     """What a fork from that place begins with.
 
     Whatever had begun and not ended by then is left out, so that the fork's replay begins it anew: attempts, timers,
-    children, locks and reminders. So is all that a replay on today's code sets again.
+    children, locks and reminders. So is all that a replay on today's code sets again. Raises Refused if it would have
+    to wait for one of this run's hooks.
     """
     history = without_voided(journal)
     before = history[:place]
@@ -70,11 +76,15 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
     over |= {entry.call.cancelled for entry in before if isinstance(entry, Send) and entry.letter.kind == "cancel"}
     received = {entry.letter.id for entry in before if isinstance(entry, Received)}
     last_state = next((each for each in reversed(before) if isinstance(each, Fact) and each.call == STATE), None)
+    anew = _hooks_to_open_anew(head, history, place)
     kept: list[Entry] = []
     for entry in before:
         match entry:
             case Done() | Failed() if entry.call.kind == CallKind.LOCK and entry.call.is_follow_up:
                 pass
+            case OpenHook() | HookAddress() | CloseHook() | Fact() if entry.call.kind == CallKind.HOOK:
+                if hook_of(entry.call) not in anew:
+                    kept.append(replace(entry, reused=True) if isinstance(entry, OpenHook) else entry)
             case Failed():
                 # A retry of the fork must not reopen the origin's child.
                 kept.append(replace(entry, child_retries=None))
@@ -93,6 +103,36 @@ def fork_journal(head: Head, journal: Sequence[Entry], place: int, now: int) -> 
     # If the origin is a fork too, the place may lie among the entries that it has copied.
     identity = next((entry.identity for entry in history[place:] if isinstance(entry, Forked)), identity_of(head))
     return [*kept, Forked(head.run_id, now, identity)]
+
+
+def _hooks_to_open_anew(head: Head, history: Sequence[Entry], place: int) -> set[CallKey]:
+    """Those from before that place which the fork needs a callback to, and whose tokens no reused call has had.
+
+    A token leads to one run only, so a fork cannot wait for a callback to one that has been given out.
+    """
+    anew: set[CallKey] = set()
+    at_last = {hook.entry.call: hook for hook in hooks_in(history)}
+    calls = (index for index, entry in enumerate(history[:place]) if _may_give_token_out(entry))
+    last_call = max(calls, default=-1)
+    unused = {entry.call for entry in history[last_call + 1 : place] if isinstance(entry, OpenHook)}
+    for hook in hooks_in(history[:place]):
+        key, later = hook.entry.call, at_last[hook.entry.call]
+        # A run that stopped before its first wait would have come to one.
+        waits = later.waits_begun or int(not later.closed and head.status is not Status.COMPLETED)
+        if waits - hook.waits_ended <= len(hook.callbacks) - hook.answers and (key not in unused or hook.callbacks):
+            continue
+        if key not in unused or hook.callbacks or (later.is_awaited and not head.status.finished):
+            raise Refused(
+                f"Run {head.run_id} cannot be forked from there: its hook {key.name} is still awaited at that step, "
+                "and callbacks to its token reach only this run. Fork from a step before the hook was opened or after "
+                "it was answered, or restart the run"
+            )
+        anew.add(key)
+    return anew
+
+
+def _may_give_token_out(entry: Entry) -> bool:
+    return isinstance(entry, StartChild | Send) or (isinstance(entry, Done | Failed) and _is_work(entry))
 
 
 def undone_by(reused: Sequence[Entry], journal: Sequence[Entry]) -> str | None:

@@ -12,12 +12,14 @@ from random import Random
 from headrace.engine.failures import Runaway
 from headrace.engine.replay.calls import REPEATS_ALLOWED, Arrived, Driver
 from headrace.engine.replay.clean_ups import CleanUps
+from headrace.engine.replay.hooks import RunHook, leave_to_origin
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, Recorded, StepCall, Work
 from headrace.engine.replay.signals import Signals
 from headrace.engine.replay.summary import JournalSummary
 from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
+from headrace.model.hooks import describe_signal
 from headrace.model.journal import Done, Entry, Fact, Failed, Notes
 from headrace.model.runs import MAX_CALLS, failure, identity_of
 from headrace.sdk.steps import running_step
@@ -46,7 +48,14 @@ def too_large_for_now(data: bytes, what: str) -> BadInput:
 
 
 class Generation(Driver):
-    def __init__(self, summary: JournalSummary, now: int, abandoned: list[StepCall], features: Container[str]) -> None:
+    def __init__(
+        self,
+        summary: JournalSummary,
+        now: int,
+        abandoned: list[StepCall],
+        features: Container[str],
+        public_url: str | None = None,
+    ) -> None:
         super().__init__()
         self.summary = summary
         self.now = now
@@ -56,6 +65,9 @@ class Generation(Driver):
         self.startable: list[StepCall] = []
         self.children: dict[str, ChildCall | CancelledChildEnd] = {}
         self.signals = Signals(self)
+        # By the names of their signals.
+        self.hooks: dict[str, RunHook] = {}
+        self.public_url = public_url
         self.clean_ups = CleanUps(summary)
         # Compensation is not cut short by a cancel.
         self.shielded = False
@@ -169,6 +181,7 @@ class Generation(Driver):
 
     def leave_origin(self) -> None:
         self.origins, self._chance = self.origins[1:], None
+        leave_to_origin(self)
 
     def unique(self, name: str, identity: str = "") -> str:
         """An id that is the same on every replay, and different in any other run or generation."""
@@ -244,7 +257,7 @@ class Generation(Driver):
     def waiting_for(self) -> str:
         if self.clean_ups.held and (work := self.clean_ups.waiting_for(self.open.values())):
             return work
-        things = [f"signal {name}" for name in islice(self.signals.waits, 3)]
+        things = list(map(describe_signal, islice(self.signals.waits, 3)))
         things += [call.describe() for call in islice(self.open.values(), 3)]
         more = len(self.open) - 3
         return ", ".join(dict.fromkeys(things)) + (f" and {more} more" if more > 0 else "")

@@ -11,6 +11,7 @@ from headrace.model.journal import (
     Entry,
     Failed,
     Forked,
+    HookAddress,
     Received,
     Retried,
     RetryChild,
@@ -21,6 +22,7 @@ from headrace.model.journal import (
 
 # What a retry voids besides the failure itself.
 _ENDINGS = (Ended, Capped, Started)
+_FAILURES = (Failed, AttemptFailed, HookAddress)
 
 
 class History(NamedTuple):
@@ -78,7 +80,7 @@ def without_voided(entries: Sequence[Entry]) -> list[Entry]:
         if isinstance(entry, Retried):
             retried = True
             voided.add(entry.call)
-        elif entry.call in voided if isinstance(entry, Failed | AttemptFailed) else retried and type(entry) in _ENDINGS:
+        elif entry.call in voided if isinstance(entry, _FAILURES) else retried and type(entry) in _ENDINGS:
             continue
         kept.append(entry)
     return kept[::-1]

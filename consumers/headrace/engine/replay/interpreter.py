@@ -177,7 +177,7 @@ class Interpreter:
         """For the outcomes that answer no call."""
         generation = self.generation
         match entry:
-            case Received() if self.is_entity:
+            case Received() if self.is_entity and entry.letter.request is None:
                 self.start(entry.letter)
                 return
             case Received():

@@ -12,6 +12,7 @@ from headrace.engine.replay.mail import outcome_of
 from headrace.engine.replay.mailbox import Mailbox, ReadAside, ReadInbox
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, StepCall, Timer
 from headrace.model.features import Feature
+from headrace.model.hooks import hook_name
 from headrace.model.journal import AttemptFailed, Consume, Done, Entry, Failed, Outcome, Received
 from headrace.model.letters import Letter
 from headrace.model.payloads import MAX_BYTES, types_of
@@ -28,6 +29,7 @@ class LiveInterpreter(Interpreter):
     def __init__(self, definition: WorkflowDefinition, generation: Generation, mailbox: Mailbox) -> None:
         super().__init__(definition, generation)
         self._mailbox = mailbox
+        mailbox.of_entity = self.is_entity
 
     def record(self, entry: Outcome, now: int, *beside: Entry) -> None:
         """Journal an outcome, with any entries that must be stored with it, and apply it."""
@@ -79,12 +81,15 @@ class LiveInterpreter(Interpreter):
     def has_work(self) -> bool:
         """Whether the code is yet to be started, or can be given a message that has been read."""
         mailbox = self._mailbox
-        if self.is_entity:
-            return self.main is None and bool(mailbox.unread)
+        if self.is_entity and self.main is None:
+            return bool(mailbox.unread)
         return self.main is None or (bool(mailbox.unread) and mailbox.next_signal(self.generation.signals) is not None)
 
     def awaited_signals(self) -> Iterable[str]:
-        return self._definition.shape.signal_names if self.is_entity else self.generation.signals.waits
+        if self.is_entity:
+            return self._definition.shape.signal_names
+        waits = self.generation.signals.waits
+        return [name for name in waits if hook_name(name) is None] if self.generation.hooks else waits
 
     def start_next(self, now: int) -> None:
         """Start a workflow's continuation, or give an entity its next message."""
@@ -93,6 +98,8 @@ class LiveInterpreter(Interpreter):
             self.start()
             return
         letter = self._mailbox.unread.pop(0)
+        if letter.request is not None:
+            return self.take(letter, now)
         self._mailbox.seen.add(letter.dedupe_id)
         # An update leaves the inbox with its answer, and not before.
         self.record(Received(letter, now), now, *([Consume(letter.dedupe_id)] * (letter.kind == "signal")))
@@ -118,9 +125,9 @@ class LiveInterpreter(Interpreter):
             self.record(outcome, now)
 
     def take_signals(self, now: int) -> None:
-        """Take those of the unread signals that a workflow awaits or has room for."""
+        """Take those of the unread signals that the code awaits or has room for."""
         mailbox = self._mailbox
-        while mailbox.unread and not self.is_entity and self.verdict is None and self.main is not None:
+        while mailbox.unread and self.verdict is None and self.main is not None:
             if (position := mailbox.next_signal(self.generation.signals)) is None:
                 return
             self.take(mailbox.unread.pop(position), now)

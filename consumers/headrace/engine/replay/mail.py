@@ -1,5 +1,6 @@
 """What a letter means to a running workflow."""
 
+from headrace.engine.replay.hooks import takes
 from headrace.engine.replay.recorded import UNTYPED, ChildCall
 from headrace.engine.replay.tickets import Tickets
 from headrace.model.call_keys import CallKey
@@ -16,7 +17,7 @@ def outcome_of(letter: Letter, tickets: Tickets, now: int) -> Outcome | None:
     generation = tickets.generation
     summary = generation.summary
     if letter.kind == "signal":
-        return Received(letter, now)
+        return Received(letter, now) if letter.request is None or takes(generation, letter) else None
     if letter.kind == "cancel":
         return _interruption(tickets, letter.failure or CANCELLED, now)
     if letter.kind == "lock":

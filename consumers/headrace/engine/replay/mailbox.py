@@ -36,13 +36,15 @@ MailRequest = Read | RefuseUnread
 
 
 class Mailbox:
-    __slots__ = ("_features", "_has_aside", "_none_aside", "more", "seen", "unread")
+    __slots__ = ("_features", "_has_aside", "_none_aside", "more", "of_entity", "seen", "unread")
 
     def __init__(self, features: Container[str]) -> None:
         self._features = features
         # Of the page last read, what the run has not taken.
         self.unread: list[Letter] = []
         self.more = False
+        # An entity's messages wait for its handler to return, and are never set aside. The handler may take callbacks.
+        self.of_entity = False
         # The dedupe ids of what it has taken.
         self.seen: set[str] = set()
         self._has_aside = False
@@ -71,6 +73,8 @@ class Mailbox:
         takes_any = signals.has_room or (self.more and bool(signals.waits) and not self._may_set_aside)
         for position, letter in enumerate(self.unread):
             is_oldest = not self._has_aside or letter.name in self._none_aside
+            if self.of_entity and letter.request is None:
+                continue
             if is_oldest and (takes_any or letter.name in signals.waits):
                 return position
         return None
@@ -86,4 +90,4 @@ class Mailbox:
 
     @property
     def _may_set_aside(self) -> bool:
-        return self._has_aside or Feature.SIGNALS_ASIDE in self._features
+        return self._has_aside or (Feature.SIGNALS_ASIDE in self._features and not self.of_entity)

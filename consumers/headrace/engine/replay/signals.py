@@ -12,7 +12,7 @@ from headrace.model.call_keys import CallKey
 from headrace.model.errors import BadInput, Cancelled
 from headrace.model.features import Feature
 from headrace.model.letters import Letter, Reply
-from headrace.model.runs import failure
+from headrace.model.runs import Failure, failure
 from headrace.sdk.codec import Codec
 
 if TYPE_CHECKING:
@@ -45,6 +45,13 @@ class SignalWait(SignalCarrier):
     def listen(self, listener: Listener) -> None:
         self._rouse()
         super().listen(listener)
+
+    def read(self, letter: Letter) -> Any:
+        """The value that a signal would give it. Raises BadInput for one that it cannot take."""
+        return self.codec.decode(letter.payload, letter.types)
+
+    def timed_out(self) -> TimeoutError:
+        return TimeoutError(f"no signal named {self.name} came in time")
 
     def take(self, signal: Arrived, value: Any) -> None:
         self.taken = self._signals.undelivered[self] = signal
@@ -90,7 +97,7 @@ class SignalWait(SignalCarrier):
         if timer.error is not None:
             self.end(error=timer.error)
         else:
-            self.end(error=TimeoutError(f"no signal named {self.name} came in time"))
+            self.end(error=self.timed_out())
 
 
 class Signals:
@@ -152,24 +159,38 @@ class Signals:
         unread = [*self.undelivered.values(), *(signal for buffer in self._buffers.values() for signal in buffer)]
         return tuple(letter for _, letter in sorted(unread, key=itemgetter(0)))
 
+    def discard(self, name: str) -> list[Letter]:
+        letters = [letter for _, letter in self._buffers.pop(name, ())]
+        self._bytes -= sum(map(_size, letters))
+        return letters
+
+    def refuse(self, letter: Letter, why: Failure) -> None:
+        generation = self._generation
+        # The fact keeps a replay from making a second dead letter.
+        if (key := CallKey(f"@invalid {letter.id}")) not in generation.summary.facts:
+            generation.fact(key, 0)
+            generation.summary.answer(letter, Reply(failure=why))
+
     def _buffer(self, letter: Letter) -> deque[Arrived]:
-        self._bytes += len(letter.payload) + _BYTES_EACH
+        self._bytes += _size(letter)
         return self._buffers.setdefault(letter.name, deque())
 
     def _match(self, name: str) -> None:
-        generation = self._generation
         while name in self._buffers and name in self.waits:
             signal = _, letter = self._buffers[name].popleft()
-            self._bytes -= len(letter.payload) + _BYTES_EACH
+            self._bytes -= _size(letter)
             if not self._buffers[name]:
                 del self._buffers[name]
             wait = self.waits[name][0]
             try:
-                value = wait.codec.decode(letter.payload, letter.types)
+                value = wait.read(letter)
             except BadInput as error:
-                # The fact keeps a replay from making a second dead letter.
-                if (key := CallKey(f"@invalid {letter.id}")) not in generation.summary.facts:
-                    generation.fact(key, 0)
-                    generation.summary.answer(letter, Reply(failure=failure(error.code, error.message)))
+                self.refuse(letter, failure(error.code, error.message))
             else:
                 wait.take(signal, value)
+
+
+def _size(letter: Letter) -> int:
+    if (request := letter.request) is None:
+        return len(letter.payload) + _BYTES_EACH
+    return len(letter.payload) + _BYTES_EACH + len(request.body or b"") + sum(map(len, request.headers.values()))

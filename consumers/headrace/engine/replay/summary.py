@@ -6,11 +6,13 @@ from msgspec import Raw
 
 from headrace.model.call_keys import REPORT_TO_PARENT, STATE, CallKey
 from headrace.model.errors import Code
+from headrace.model.hooks import digest_of
 from headrace.model.journal import (
     Adopted,
     Answer,
     AttemptFailed,
     Capped,
+    CloseHook,
     Consume,
     Done,
     Ended,
@@ -18,9 +20,11 @@ from headrace.model.journal import (
     Fact,
     Failed,
     Forked,
+    HookAddress,
     Interrupted,
     JoinLock,
     LeaveLock,
+    OpenHook,
     Outcome,
     Phase,
     Received,
@@ -78,6 +82,10 @@ class JournalSummary:
         # For a fork: the identities of the runs that its first entries come from, and its children's ids.
         self.origins: tuple[str, ...] = ()
         self.child_ids: dict[CallKey, str] = {}
+        self.hooks: dict[CallKey, OpenHook] = {}
+        self.hook_addresses: dict[CallKey, str | None] = {}
+        # For a hook that a fork has copied: which of `origins` opened it.
+        self.hook_origins: dict[CallKey, int] = {}
 
     def add(self, entry: Entry) -> None:
         self.pending.append(entry)
@@ -163,6 +171,12 @@ class JournalSummary:
                 self.saved = entry
                 self.generation_number, self.version, self.retries = entry.generation, entry.version, entry.retries
                 self.children_from = self.children_until = entry.at
+            case OpenHook():
+                self.hooks[entry.call], self.hook_origins[entry.call] = entry, len(self.origins)
+            case HookAddress():
+                self.hook_addresses[entry.call] = entry.public_url
+            case CloseHook():
+                self.recorded.add(entry.call)
 
     def _observe_cancel(self, call: CallKey, force: bool) -> None:
         if (child := self.children.pop(call, None)) is not None:
@@ -191,6 +205,10 @@ class JournalSummary:
     def leave(self, ticket: str) -> None:
         if ticket in self.tickets:
             self.add(LeaveLock(ticket, self.tickets[ticket]))
+
+    def close_hook(self, hook: OpenHook, now: int) -> None:
+        if not hook.reused:
+            self.add_once(hook.call, CloseHook(hook.call, now, digest_of(hook.token)))
 
     def cancel_child(self, call: CallKey, force: bool = False) -> None:
         child = self.children.get(call) or (self.cancelled.get(call) if force and call not in self._forced else None)

@@ -16,6 +16,7 @@ from headrace.fleet.runtime.tasks import Tasks
 from headrace.model.errors import Code
 from headrace.model.journal import (
     Answer,
+    CloseHook,
     Consume,
     Entry,
     JoinLock,
@@ -61,6 +62,7 @@ class Outbox:
         self._peek_orders: Batched[str, dict[str, Document]] = Batched(
             tasks, lambda keys: store.heads.peek(keys, ("order",))
         )
+        self._close_hooks = Batched(tasks, store.hooks.close)
         self._settle_mail = Batched(tasks, self._flush_settled)
 
     async def carry_out(self, head: Head, effects: Sequence[Entry], *, repeated: bool) -> bool | None:
@@ -72,6 +74,8 @@ class Outbox:
         lock_is_here = None
         if locks := [each for each in effects if isinstance(each, JoinLock | LeaveLock)]:
             lock_is_here = await self._lock_manager.change(head, locks, not repeated)
+        if hooks := [(head.key, each.digest) for each in effects if isinstance(each, CloseHook)]:
+            await self._close_hooks(hooks)
         mail: list[Delivery] = []
         for effect in effects:
             if isinstance(effect, StartChild | Send) and (references := references_of(effect)):

@@ -35,14 +35,16 @@ class UnattendedMail:
         await self.refuse(finished, {key for key, head in heads.items() if "deleted" in head})
 
     async def refuse(self, statuses: dict[str, Status], deleted: Collection[str] = ()) -> None:
-        """Empty the inboxes of finished runs. A failed run keeps its children's results, for a retry."""
+        """Empty the inboxes of finished runs. A failed run keeps children's results and callbacks, for a retry."""
         unread = await self._store.inbox.unread(statuses)
         while unread:
             letters = [(key, letter) for key, page in unread.items() for letter in page.letters]
             failed = {key for key in unread if statuses[key] == Status.FAILED and key not in deleted}
-            unwanted = [(key, each) for key, each in letters if each.kind != "child" or key not in failed]
+            unwanted = [(key, each) for key, each in letters if key not in failed or not _is_for_a_retry(each)]
             await self.turn_away(unwanted, RUN_FINISHED, deleted)
-            more = [key for key, page in unread.items() if page.more or page.has_aside]
+            # A page of nothing but callbacks that are kept would be read for ever.
+            stuck = {key for key, each in letters if each.request} - {key for key, _ in unwanted}
+            more = [key for key, page in unread.items() if (page.more or page.has_aside) and key not in stuck]
             unread = await self._store.inbox.unread(more, messages_only=True)
 
     async def turn_away(
@@ -67,3 +69,8 @@ class UnattendedMail:
             [identity for identity, kind in ids if kind != "update"],
             [(identity, Reply(failure=why)) for identity, kind in ids if kind == "update"],
         )
+
+
+def _is_for_a_retry(letter: Letter) -> bool:
+    """Neither could be redriven from a dead letter."""
+    return letter.kind == "child" or letter.request is not None

@@ -118,7 +118,8 @@ class Executor:
             unattended,
             resumes,
             dead_letters,
-            make_execution or partial(Execution, catalog, settings.delivery.max_attempts),
+            make_execution
+            or partial(Execution, catalog, settings.delivery.max_attempts, public_url=settings.public_url),
             features,
             parker=parent or lease.identity,
             log_completions=log_completions,

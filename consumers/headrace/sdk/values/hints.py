@@ -51,7 +51,7 @@ class Hint:
         self.is_native = True
         # The classes in it that have no JSON form.
         self.unchecked: list[str] = []
-        self._adapter: pydantic.TypeAdapter[Any] | None = None
+        self.adapter: pydantic.TypeAdapter[Any] | None = None
         self._classes: dict[str, list[type]] = {}
         if not self.is_any:
             self._build()
@@ -59,15 +59,15 @@ class Hint:
     def _build(self) -> None:
         hint, validator = self.hint, None
         with suppress(Exception):
-            self._adapter = pydantic.TypeAdapter(hint)
-            validator = self._adapter.validator
+            self.adapter = pydantic.TypeAdapter(hint)
+            validator = self.adapter.validator
         if validator is None:
             self.is_native = False
             try:
                 with warnings.catch_warnings(action="ignore"):
                     # Only a type with no configuration of its own may be given one.
-                    self._adapter = pydantic.TypeAdapter(cast(Any, NewType("Value", hint)), config=_ARBITRARY)
-                validator = pydantic_core.SchemaValidator(self._completed(self._adapter.core_schema))
+                    self.adapter = pydantic.TypeAdapter(cast(Any, NewType("Value", hint)), config=_ARBITRARY)
+                validator = pydantic_core.SchemaValidator(self._completed(self.adapter.core_schema))
             except Exception:
                 self.unchecked.append(getattr(hint, "__name__", str(hint)))
                 return
@@ -104,7 +104,7 @@ class Hint:
     def to_json(self, value: Any) -> bytes | None:
         """JSON by the hint's own serializers, if that works."""
         with suppress(Exception):
-            return self._adapter.dump_json(value, warnings="error") if self._adapter else None
+            return self.adapter.dump_json(value, warnings="error") if self.adapter else None
         return None
 
     @cached_property
