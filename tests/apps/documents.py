@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from datetime import date
 
+import pydantic
+
 import headrace
 
 app = headrace.App()
@@ -35,6 +37,11 @@ async def same(document: Document) -> Document:
 def rows(count: int):
     for number in range(count):
         yield {"number": number, "name": f"row {number}", "tags": ["a", "b"]}
+
+
+class Row(pydantic.BaseModel):
+    number: int
+    day: date
 
 
 @app.workflow

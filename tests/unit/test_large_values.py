@@ -2,7 +2,9 @@
 
 import json
 from datetime import date, timedelta
+from typing import Annotated, Any
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import headrace
 from headrace.model import payloads
 from headrace.model.records import Outgoing, SendFailure
+from headrace.sdk.codec import Codec
 from headrace.store import schema
 from headrace.testing import Kit
 from tests.apps import documents as apps
@@ -274,3 +277,20 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(value):
     payloads.check_limits(json.dumps(value).encode(), "it")
     with pytest.raises(headrace.BadInput, match="nested"):
         payloads.check_limits(json.dumps([value]).encode(), "it")
+
+
+def test_a_value_that_does_not_fit_in_memory_says_so():
+    def exhaust(value):
+        raise MemoryError
+
+    with pytest.raises(headrace.BadInput, match=r"LIMIT_EXCEEDED.*quarantine\.memory_mb"):
+        Codec(Annotated[int, pydantic.AfterValidator(exhaust)], "it").decode(b"1")
+
+
+def test_a_long_list_keeps_its_types():
+    rows = [apps.Row(number=number, day=date(2020, 1, 1)) for number in range(30_000)]
+    pairs = [(number, "x" * 300) for number in range(4000)]
+    for hint, value in ((list[apps.Row], rows), (list[Any], pairs)):
+        data = Codec(hint, "it").encode(value)
+        assert len(data) > payloads.MAX_BYTES
+        assert Codec(hint, "it").decode(data, payloads.types_of(data)) == value

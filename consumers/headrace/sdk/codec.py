@@ -118,7 +118,9 @@ class Codec:
 
     def _lost(self, expected: Any, data: bytes, shape: Shape, *, with_unset: bool) -> str | None:
         try:
-            return difference(expected, self.read(data, shape), with_unset=with_unset)
+            return difference(
+                expected, self.read(data, shape), with_unset=with_unset, quick=len(data) > payloads.MAX_BYTES
+            )
         except Exception:
             return ""
 
@@ -139,6 +141,9 @@ class Codec:
         return value
 
     def _invalid(self, error: Exception) -> BadInput:
+        if isinstance(error, MemoryError):
+            remedy = "make it smaller or, if the run is in quarantine, raise `quarantine.memory_mb`"
+            return BadInput(Code.LIMIT_EXCEEDED, f"{self._what} takes more memory than this process may have; {remedy}")
         cause = str(error)
         if isinstance(error, pydantic.ValidationError):
             cause = "; ".join(

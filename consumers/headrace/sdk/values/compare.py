@@ -9,23 +9,27 @@ from headrace.sdk.values.hints import is_record
 from headrace.sdk.values.scalars import SECRETS, zone_of
 
 _SCALARS = frozenset((str, int, bool, type(None)))
+_SAMPLE = 500
 
 
-def difference(sent: Any, back: Any, *, with_unset: bool = True) -> str | None:
+def difference(sent: Any, back: Any, *, with_unset: bool = True, quick: bool = False) -> str | None:
     """The path to the first part that differs, which names no data, or None.
 
     `with_unset` counts it as a difference if a model no longer knows which of its fields were left at their defaults.
+    If `quick`, a long list that is equal has only some of its items' types compared.
     """
     kind = type(sent)
     if kind is not type(back):
         return ""
     if kind in _SCALARS:
         return None if sent == back else ""
+    if quick and kind is list and len(sent) > 2 * _SAMPLE and sent == back:
+        sent, back = sent[:: len(sent) // _SAMPLE], back[:: len(back) // _SAMPLE]
     if (parts := _parts(sent)) is None:
         return None if _are_equal(sent, back) else ""
     others = _parts(back) or []
     for (path, a), (other_path, b) in zip(parts, others, strict=False):
-        if (inner := difference(a, b, with_unset=with_unset) if path == other_path else "") is not None:
+        if (inner := difference(a, b, with_unset=with_unset, quick=quick) if path == other_path else "") is not None:
             return path + inner
     unset_differs = with_unset and getattr(sent, "model_fields_set", None) != getattr(back, "model_fields_set", None)
     return "" if len(parts) != len(others) or unset_differs else None
