@@ -28,6 +28,11 @@ class _Lenient(GenerateJsonSchema):
         is_own = module.startswith("pydantic.")
         return super().function_wrap_schema(schema) if is_own else self.function_before_schema(schema)
 
+    def decimal_schema(self, schema: Any) -> JsonSchemaValue:
+        found = super().decimal_schema(schema)
+        members = [each | {"format": "decimal"} if each["type"] == "string" else each for each in found["anyOf"]]
+        return found | {"anyOf": members}
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
