@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from headrace.sdk.locks import Lock
     from headrace.sdk.schedules import Cron, Every
     from headrace.sdk.steps import Retry, StepInfo, current_step
+    from headrace.sdk.streams import StreamWriter
     from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
 
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "Status",
     "StepFailed",
     "StepInfo",
+    "StreamWriter",
     "Suspend",
     "TopicRecord",
     "Unavailable",
@@ -117,6 +119,7 @@ _HOMES = {
     "sdk.locks": ("Lock",),
     "sdk.schedules": ("Cron", "Every"),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),
+    "sdk.streams": ("StreamWriter",),
     "sdk.triggers": ("OnRow", "OnTopic", "RowChange", "TopicRecord"),
 }
 

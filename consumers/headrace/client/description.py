@@ -11,7 +11,7 @@ import msgspec
 from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
-from headrace.model.encrypted import KeyMissing, shown_text
+from headrace.model.encrypted import HIDDEN, KeyMissing, is_encrypted, shown_text
 from headrace.model.runs import Failure, Head, Ongoing, Status, without_traceback
 from headrace.model.tags import from_stored
 from headrace.store.store import Store
@@ -62,6 +62,8 @@ class FullRunDescription(RunDescription):
     input: Any = field(default=None, hash=False)
     # Its forks and restarts, oldest first: the latest hundred.
     rerun_ids: tuple[str, ...] = ()
+    # What the steps that are executing last gave to `heartbeat`, by call.
+    progress: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 def as_datetime(time_ms: int | None) -> datetime | None:
@@ -100,11 +102,26 @@ async def describe_fully(store: Store, head: Head, input: Any) -> FullRunDescrip
     error, rerun_ids = await asyncio.gather(
         _traced_error(store, head), store.heads.reruns_of(head.workspace, head.run_id, _RERUNS_LISTED)
     )
-    return FullRunDescription(**vars(replace(describe(head), error=error)), input=input, rerun_ids=tuple(rerun_ids))
+    return FullRunDescription(
+        **vars(replace(describe(head), error=error)),
+        input=input,
+        rerun_ids=tuple(rerun_ids),
+        progress=progress_of(head),
+    )
 
 
 def ongoing_of(head: Head) -> Ongoing | None:
     return head.ongoing if head.ongoing and head.ongoing.epoch == head.epoch else None
+
+
+def progress_of(head: Head) -> dict[str, Any]:
+    if (ongoing := ongoing_of(head)) is None or not ongoing.progress:
+        return {}
+    if is_encrypted(ongoing.progress):
+        return {step.call: HIDDEN for step in ongoing.steps}
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(ongoing.progress, type=dict[str, Any])
+    return {}
 
 
 async def _traced_error(store: Store, head: Head) -> Failure | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from headrace.client.description import as_datetime, ongoing_of
+from headrace.client.description import as_datetime, ongoing_of, progress_of
 from headrace.client.shown import shown
 from headrace.engine.replay.forking import fork_points
 from headrace.engine.replay.hook_history import hook_of
@@ -61,6 +61,8 @@ class Span:
     reused: bool = False
     # Its `call` can be given to a fork as `from_step`.
     forkable: bool = False
+    # What a running step last gave to `heartbeat`.
+    progress: Any = None
 
 
 def timeline(head: Head | None, pages: Sequence[journal.Page], refused: Iterable[Glance] = ()) -> list[Span]:
@@ -102,13 +104,14 @@ class _Teller:
 
     def tell_present(self, head: Head) -> None:
         """Add what only the head knows."""
-        ongoing = ongoing_of(head)
+        ongoing, progress = ongoing_of(head), progress_of(head)
         for step in ongoing.steps if ongoing else ():
             # The note may be older than the journal, in which the attempt or its generation has then ended.
             if max(self._ended_at.get(step.call, 0), self._saved_at) <= step.started:
                 span = self._call(CallKey(step.call), step.started)
                 span.name, span.attempts = step.label or span.name, len(span.failures) + 1
                 span.status, span.ended, span.until = "running", None, None
+                span.progress = progress.get(step.call)
         unread = {*(ongoing.unread if ongoing else ()), *(self._kept if head.status.finished else ())}
         for id in unread:
             if message := self._messages.get(f"signal:{id}"):

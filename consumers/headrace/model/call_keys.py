@@ -77,3 +77,5 @@ REPORT_TO_PARENT = CallKey("parent")
 STATE = CallKey("@state")
 # In place of a workflow's name, in the key of the child that reports a failure.
 ON_FAILURE = "@on_failure"
+# Before a step's key, in the facts that count its starts which had no outcome.
+EXECUTIONS = "@executions "

@@ -69,22 +69,22 @@ class Reset(Struct, frozen=True, array_like=True):
 
 
 class CallState(Struct, omit_defaults=True):
-    """What the next owner must know of a call. A later state replaces an earlier one, and an empty one ends it."""
+    """What the next owner must know of a call. It counts until a later one, or the call's result."""
 
     call: str
     # Every generation numbers its calls from 1.
     generation: int
     # Each stream that it has written, with the first chunk since its checkpoint or reset; "" if there is none.
     written: list[tuple[str, str]] = []
-    # The streams that it has closed, which takes effect once it is `done`.
+    # The streams that it has closed, and how many of them before its checkpoint.
     closes: list[str] = []
+    kept_closes: int = 0
     # The page that holds its checkpoint.
     checkpoint: int | None = None
-    # Its result is recorded, and its closes wait for other calls that write those streams.
-    done: bool = False
 
 
 class Checkpoint(Struct, array_like=True, gc=False):
+    generation: int
     call: str
     value: Raw
     types: str = ""
@@ -96,6 +96,7 @@ class LogPage(Struct, omit_defaults=True):
     seq: int
     epoch: int
     at: int = 0
+    generation: int = 0
     # No page before this one has a call's state that still counts.
     states_from: int = 0
     # JSON lists of Section and of Checkpoint.
@@ -106,7 +107,7 @@ class LogPage(Struct, omit_defaults=True):
     opens: list[str] = []
     closes: list[str] = []
     resets: list[Reset] = []
-    # A generation has ended, so no later page refers to an earlier one.
+    # It is the first page of its generation, so nothing from here on refers to an earlier one.
     saved: bool = False
 
 

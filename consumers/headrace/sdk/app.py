@@ -164,7 +164,13 @@ class App:
     def step(self, function: _Function, /) -> _Function: ...
     @overload
     def step(
-        self, /, *, name: str | None = None, retry: Retry | None = None, timeout: Duration | None = None
+        self,
+        /,
+        *,
+        name: str | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        heartbeat_timeout: Duration | None = None,
     ) -> Callable[[_Function], _Function]: ...
     def step(
         self,
@@ -174,14 +180,18 @@ class App:
         name: str | None = None,
         retry: Retry | None = None,
         timeout: Duration | None = None,
+        heartbeat_timeout: Duration | None = None,
     ) -> Any:
-        """Give any callable a name, retries and a timeout as a step. It stays what it was."""
+        """Give any callable a name, retries and a timeout as a step. It stays what it was.
+
+        An attempt fails if it goes for `heartbeat_timeout` with no heartbeat, chunk or checkpoint.
+        """
 
         def register(function: _Function) -> _Function:
             step_name = _name(name, function)
             if not callable(function):
                 raise ConfigError(f"app.step takes a callable, not a {type(function).__name__}")
-            definition = StepDefinition(function, step_name, retry or Retry(), timeout, self)
+            definition = StepDefinition(function, step_name, retry or Retry(), timeout, self, heartbeat_timeout)
             self._steps.append(definition)
             try:
                 setattr(function, _DEFINITION, definition)

@@ -15,6 +15,7 @@ from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import Code, ConfigError, HeadraceError
 from headrace.sdk.codec import UNHINTED, Codec
 from headrace.sdk.signatures import function_behind, hints_of, parameters_of
+from headrace.sdk.streams import StreamWriter
 
 _ANYTHING = Codec(Any, "the argument")
 
@@ -56,11 +57,20 @@ class StepDefinition:
     """`app` is None for a callable that was given to `ctx.step` with no decorator."""
 
     def __init__(
-        self, declared: Callable[..., Any], name: str, retry: Retry, timeout: Duration | None, app: object = None
+        self,
+        declared: Callable[..., Any],
+        name: str,
+        retry: Retry,
+        timeout: Duration | None,
+        app: object = None,
+        heartbeat_timeout: Duration | None = None,
     ) -> None:
         self.name = name
         self.retry = retry
         self.timeout_seconds = None if timeout is None else to_seconds(timeout)
+        self.heartbeat_seconds = None if heartbeat_timeout is None else to_seconds(heartbeat_timeout)
+        if self.heartbeat_seconds is not None and self.heartbeat_seconds <= 0:
+            raise ConfigError(f"the heartbeat_timeout of step {name} must be more than 0")
         self.label = ""
         self.app = app
         self.declared = declared
@@ -90,6 +100,10 @@ class StepDefinition:
         variant.label, variant.retry = label or "", retry or self.retry
         variant.timeout_seconds = self.timeout_seconds if timeout_seconds is None else timeout_seconds
         return variant
+
+    @property
+    def has_timer(self) -> bool:
+        return self.timeout_seconds is not None or self.heartbeat_seconds is not None
 
     @property
     def origin(self) -> str:
@@ -205,6 +219,30 @@ class StepInfo(Protocol):
     @property
     def cause(self) -> list[str]:
         """The workflows that led here, this one last, and then a `#` marker that is new on every read."""
+
+    @property
+    def execution(self) -> int:
+        """It counts this call's starts from 1: attempts, and also those that a crash or a drain cut short."""
+
+    @property
+    def stopping(self) -> bool:
+        """True once the worker has begun to drain. A long step should checkpoint, and raise `Suspend`."""
+
+    @property
+    def last_checkpoint(self) -> Any:
+        """What this call last gave to `checkpoint`, in this execution or an earlier one. None if nothing."""
+
+    def stream(self, name: str) -> StreamWriter:
+        """Open one of the run's streams, which `run.stream(name)` reads."""
+
+    def checkpoint(self, value: Any) -> None:
+        """Store a value for this call's next execution. It blocks until that and all earlier chunks are durable."""
+
+    async def acheckpoint(self, value: Any) -> None:
+        """As `checkpoint`, for a coroutine."""
+
+    def heartbeat(self, progress: Any = None) -> None:
+        """Show that the step is alive. `progress`, a small JSON value, is shown on the run. It never blocks."""
 
 
 running_step: ContextVar[StepInfo | None] = ContextVar("headrace_step", default=None)

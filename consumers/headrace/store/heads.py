@@ -132,6 +132,14 @@ class Heads:
         ]
         await update_heads(self._database, updates)
 
+    async def set_streams(self, heads: Sequence[Head]) -> set[str]:
+        """Note that these owned runs have logs of chunks and checkpoints. Returns the keys of those still owned."""
+        updates = [transitions.SET_STREAMS.update(key=head.key, epoch=head.epoch) for head in heads]
+        if await update_heads(self._database, updates) == len(heads):
+            return {head.key for head in heads}
+        stored = await self.peek([head.key for head in heads], ("epoch",))
+        return {head.key for head in heads if stored.get(head.key, {}).get("epoch") == head.epoch}
+
     async def set_progress(
         self, ongoing: Sequence[tuple[Head, Ongoing]], tags: Sequence[tuple[Head, tuple[str, ...]]]
     ) -> None:

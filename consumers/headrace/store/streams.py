@@ -43,7 +43,7 @@ class StreamLogs:
 
     async def last(self, key: str) -> LogPage | None:
         """Without its contents."""
-        found = await self._find({"_id": under(key)}, ("states_from",), -1, limit=1)
+        found = await self._find({"_id": under(key)}, ("states_from", "generation"), -1, limit=1)
         return found[0] if found else None
 
     async def states(self, key: str, first: int) -> list[LogPage]:

@@ -94,4 +94,7 @@ class OnKitsLoop:
 
 
 async def _next_of(chunks: AsyncChunks) -> Chunk | None:
-    return await anext(chunks, None)
+    # Not `anext` with a default, which would hide from the kit's clock that this waits for a stream.
+    async for chunk in chunks:
+        return chunk
+    return None

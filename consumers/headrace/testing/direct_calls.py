@@ -1,41 +1,25 @@
 """Steps that are called with no workflow: by a test, on purpose, or by workflow code that has left out `ctx.step`."""
 
 import inspect
-import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 from headrace.engine.replay.generation import running_workflow
-from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.notices import warn_once
 from headrace.model.payloads import types_of
 from headrace.sdk.hooks import Hook, hooked
 from headrace.sdk.signatures import function_behind
 from headrace.sdk.steps import StepDefinition, running_step
-
-
-@dataclass
-class _LoneStep:
-    name: str
-    resources: Any
-    idempotency_key: str = field(default_factory=lambda: secrets.token_hex(16))
-    attempt: int = 1
-    run_id: str = "kit.call"
-    workflow: str = "kit.call"
-    workspace: str = DEFAULT_WORKSPACE
-    cancelled: bool = False
-    cause: list[str] = field(default_factory=list)
+from headrace.testing.lone_steps import LoneStep
 
 
 async def call_alone(
-    step: StepDefinition, hooks: Sequence[Hook], resources: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    step: StepDefinition, hooks: Sequence[Hook], info: LoneStep, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    info = _LoneStep(step.name, step.resources_in(resources))
     running_step.set(info)
     function = hooked(partial(step.function, **step.check_keywords(keywords)), hooks, info, step.is_async)
     value = function(*step.check_arguments(arguments))

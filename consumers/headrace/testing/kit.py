@@ -26,6 +26,7 @@ from headrace.sdk.codec import encode
 from headrace.sdk.loading import FROM_LIFESPAN
 from headrace.testing.async_client import OnKitsLoop
 from headrace.testing.direct_calls import call_alone
+from headrace.testing.lone_steps import LoneStep, Written
 from headrace.testing.virtual_loop import clock_ms
 from headrace.testing.world import World
 
@@ -73,6 +74,9 @@ class Kit:
         self._connection = Connection(self._world.settings, *self._world.connect())
         self.client: Client = _KitClient(self._world, self._connection)
         self.async_client = cast(AsyncClient, OnKitsLoop(self._world, AsyncClient(self._connection)))
+        # The chunks, checkpoints and progress of the latest `call`.
+        self.written = Written()
+        self._next_call: dict[str, Any] = {}
         try:
             self.deploy(app)
         except BaseException:
@@ -136,7 +140,13 @@ class Kit:
         """Make one attempt of a step, with the app's resources and hooks. It raises the step's own exception."""
         world = self._world
         definition = world.stand_ins.of(step_of(step), replaced=False)
-        return world.call(call_alone(definition, world.catalog.hooks, world.resources, args, kwargs))
+        conditions, self._next_call, self.written = self._next_call, {}, Written()
+        info = LoneStep(definition.name, definition.resources_in(world.resources), self.written, **conditions)
+        return world.call(call_alone(definition, world.catalog.hooks, info, args, kwargs))
+
+    def next_call(self, *, last_checkpoint: Any = None, stopping: bool = False, execution: int = 1) -> None:
+        """Set what `current_step()` tells the step of the next `call`."""
+        self._next_call = {"last_checkpoint": last_checkpoint, "stopping": stopping, "execution": execution}
 
     def signal(
         self, run_id: str, name: str, payload: Any = None, *, after: Duration = 0, workspace: str = DEFAULT_WORKSPACE

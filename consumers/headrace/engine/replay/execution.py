@@ -9,6 +9,7 @@ from itertools import islice
 
 from headrace.engine.failures import CLEANED_UP, AwaitsUpgrade, Runaway, stopped, with_traceback
 from headrace.engine.replay.closing import Closing
+from headrace.engine.replay.executions import count_crashes, count_unfinished, voided_attempts
 from headrace.engine.replay.failure_reports import report_failure
 from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.engine.replay.history import read_history
@@ -101,6 +102,8 @@ class Execution:
         self._deadline: int | None = None
         self._runaway: Runaway | None = None
         self._paused: Loading[None] | None = None
+        # Entries that wait for others to be written with.
+        self._crash_counts: Sequence[Entry] = ()
         # Steps that the owner has been given and has not reported on, and steps that the code has given up.
         self._handed_out: dict[StepCall, None] = {}
         self._abandoned: list[StepCall] = []
@@ -110,7 +113,7 @@ class Execution:
         if type(event) is StepEnded:
             self._step_ended(event, now)
         elif type(event) is Begin:
-            return self._go_on(self._begin(event.journal, event.mail, now), None, now)
+            return self._go_on(self._begin(event.journal, event.mail, event.crashes, now), None, now)
         elif type(event) is Loaded and self._paused is not None:
             return self._go_on(self._paused, event.data, now)
         else:
@@ -149,6 +152,12 @@ class Execution:
     def tags(self) -> tuple[str, ...]:
         """Those that its head should have. What code that does not fit has set is not wanted."""
         return self.head.tags if self._parked else self._summary.tags
+
+    def awaits(self, call: str) -> bool:
+        """Whether the code may still want the result of this call. It changes nothing."""
+        if self._code is None or self._paused is not None:
+            return self._closing is None and self._summary.ended is None
+        return call in self._code.generation.open
 
     def waits(self) -> Waits | None:
         """None unless the code is in memory. It changes nothing."""
@@ -209,6 +218,8 @@ class Execution:
             decision.entries, summary.pending = summary.pending, []
             decision.ended, decision.runaway, self._runaway = summary.ended, self._runaway, None
             decision.wake_at = None if self._closing is None else self._live_deadline
+        if self._crash_counts and decision.entries:
+            decision.entries, self._crash_counts = [*self._crash_counts, *decision.entries], ()
         if not mailbox.is_empty:
             awaited = () if code is None else code.generation.signals.waits
             decision.mail = mailbox.wanted(awaited) if summary.ended is None else RefuseUnread()
@@ -256,8 +267,10 @@ class Execution:
                     self._code.tickets.leave_finished()
             case StepGone(call=call):
                 call.generation.clean_ups.lingering.pop(call, None)
-                if not event.started and call in self._handed_out:
+                if (event.suspended or not event.started) and call in self._handed_out:
                     del self._handed_out[call]
+                    if event.suspended:
+                        self._summary.pending.append(count_unfinished(call, 1, now))
                     call.start()
             case AsideRead():
                 self._receive_aside(event, now)
@@ -357,13 +370,15 @@ class Execution:
             return Decision(needs=needs)
         return self._decide(now)
 
-    def _begin(self, journal: Sequence[Entry], mail: Unread | None, now: int) -> Loading[None]:
+    def _begin(self, journal: Sequence[Entry], mail: Unread | None, crashes: Sequence[int], now: int) -> Loading[None]:
         summary, head = self._summary, self.head
         history: list[Entry] = []
         if journal or head.retries:
             history, summary.pending, self._mailbox.seen = read_history(journal, head.retries, now)
             for entry in history:
                 summary.observe(entry)
+            if head.retries:
+                summary.voided = voided_attempts(journal, history)
         if summary.ended is None:
             unstarted = summary.version is None or (head.epoch == 1 and not journal)
             cancels = mail and [each for each in mail.letters if each.kind == "cancel" and (each.force or unstarted)]
@@ -373,6 +388,8 @@ class Execution:
                 self._fail_at_cap(now)
             elif head.not_before is None or head.not_before <= now:
                 yield from self._replay(history, unstarted, now)
+                if crashes and self._code is not None:
+                    self._crash_counts = count_crashes(self._code.generation, crashes, now)
         if mail:
             self._receive(mail, now)
 

@@ -25,6 +25,8 @@ class Begin(Struct, gc=False):
 
     journal: Sequence[Entry] = ()
     mail: Unread | None = None
+    # When each death of an owner since the journal's last entry was noticed.
+    crashes: Sequence[int] = ()
 
 
 class Loaded(Struct, gc=False):
@@ -84,6 +86,8 @@ class StepGone(Struct, gc=False):
 
     call: StepCall
     started: bool
+    # A drain has stopped it. It is handed out again, with no attempt spent.
+    suspended: bool = False
 
 
 class Park(Struct, gc=False):

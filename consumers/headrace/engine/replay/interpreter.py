@@ -11,7 +11,7 @@ from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.context import Continue, RunContext
 from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.engine.replay.loading import Loading, load_entry, load_value
-from headrace.model.call_keys import STATE, CallKind
+from headrace.model.call_keys import EXECUTIONS, STATE, CallKind
 from headrace.model.errors import Cancelled, HeadraceError
 from headrace.model.journal import (
     Adopted,
@@ -42,7 +42,9 @@ _FORK_EARLIER = "; cancel this fork, and fork from an earlier step or restart th
 
 def is_note(entry: Entry) -> bool:
     """Whether it says nothing of how far the code has come."""
-    return isinstance(entry, _NOTES) or (type(entry) is Fact and entry.call == STATE)
+    return isinstance(entry, _NOTES) or (
+        type(entry) is Fact and (entry.call == STATE or entry.call.startswith(EXECUTIONS))
+    )
 
 
 class Interpreter:

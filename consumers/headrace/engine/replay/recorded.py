@@ -73,6 +73,11 @@ class StepCall(Work):
         return self.generation.unique(self.key)
 
     @property
+    def execution(self) -> int:
+        summary = self.generation.summary
+        return self.attempt + summary.unfinished.get(self.key, 0) + summary.voided.get(self.key, 0)
+
+    @property
     def is_wanted(self) -> bool:
         return not (self.done or self.generation.closed)
 

@@ -4,7 +4,7 @@ from itertools import chain
 
 from msgspec import Raw
 
-from headrace.model.call_keys import REPORT_TO_PARENT, STATE, CallKey
+from headrace.model.call_keys import EXECUTIONS, REPORT_TO_PARENT, STATE, CallKey
 from headrace.model.errors import Code
 from headrace.model.hooks import digest_of
 from headrace.model.journal import (
@@ -57,6 +57,9 @@ class JournalSummary:
         self.outcomes = 0
         self.facts: dict[CallKey, int] = {}
         self.attempts: dict[CallKey, AttemptFailed] = {}
+        # By call: the starts that had no outcome, and the attempts that operators' retries have voided.
+        self.unfinished: dict[str, int] = {}
+        self.voided: dict[CallKey, int] = {}
         # The effects that are already recorded, by call or ticket, so that a replay does not repeat them.
         self.recorded: set[str] = set()
         # Awaited children, by call: those that are wanted, and those that were cancelled and have yet to report.
@@ -127,12 +130,15 @@ class JournalSummary:
                 self.origins += (entry.identity,)
                 # The origin's children are not this run's to wait for, and its version is not this run's either.
                 self.cancelled.clear()
+                self.unfinished.clear()
                 self.version = self.head.version
 
     def _observe_note(self, entry: Entry) -> None:
         match entry:
             case Fact() if entry.call == STATE:
                 self.state = bytes(entry.state)
+            case Fact() if entry.call.startswith(EXECUTIONS):
+                self.unfinished[entry.call.removeprefix(EXECUTIONS)] = entry.value
             case Fact():
                 self.facts[entry.call] = entry.value
             case StartChild():

@@ -25,6 +25,7 @@ from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane, MakeThreads
 from headrace.fleet.runs.orphans import Orphans
+from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runs.owned import MakeExecution, OwnedRuns
 from headrace.fleet.runs.users_logs import follow_users_logs
 from headrace.fleet.runtime.chore_share import ChoreShare
@@ -33,6 +34,7 @@ from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.runtime.supervision import Supervision
 from headrace.fleet.runtime.tasks import Tasks, wait_for_event
+from headrace.model.durations import DAY_MS
 from headrace.model.runs import Stamps
 from headrace.model.settings import Settings
 from headrace.sdk.catalog import Catalog
@@ -109,6 +111,7 @@ class Executor:
                 bool(parent),
                 stays and not parent,
                 catalog.hooks,
+                LogCommits(store, tasks, lease, policy, features, round(settings.retention_days * DAY_MS)),
             ),
             store,
             catalog,

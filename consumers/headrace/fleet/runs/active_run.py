@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from headrace.engine.failures import Runaway, Stall
 from headrace.engine.replay.execution import Execution
+from headrace.engine.replay.executions import crashes_since_entries
 from headrace.engine.replay.interface import (
     AsideRead,
     Begin,
@@ -39,6 +42,7 @@ from headrace.engine.replay.recorded import StepCall
 from headrace.engine.replay.summary import is_awaited
 from headrace.engine.rules.capacity import Reservation
 from headrace.engine.rules.delivery import group_size
+from headrace.engine.rules.stream_log import StreamLog
 from headrace.fleet.effects.mail import MailDelivery
 from headrace.fleet.effects.outbox import Outbox
 from headrace.fleet.effects.unattended import UnattendedMail
@@ -47,6 +51,8 @@ from headrace.fleet.runs.containment import contained
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.large_values import up_to_large_letter
+from headrace.fleet.runs.output.restoring import Restored
+from headrace.fleet.runs.output.run_output import AWAITS_FLEET, RunOutput
 from headrace.fleet.runs.size import RunSize
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.supervision import cause_of
@@ -89,6 +95,7 @@ class GroupCommitter(Protocol):
     def load(self, run: "ActiveRun", reference: Reference) -> None: ...
     def store_apart(self, run: "ActiveRun", entries: Sequence[Entry]) -> None: ...
     def hold_back(self, run: "ActiveRun") -> None: ...
+    def fence(self, run: "ActiveRun") -> None: ...
     def unclaim(self, run: "ActiveRun", unclaim: Unclaim) -> None: ...
 
 
@@ -133,6 +140,7 @@ class ActiveRun:
         "is_asked_here",
         "lane",
         "mail_known",
+        "output",
         "reservation",
         "said_ongoing",
         "said_tags",
@@ -168,6 +176,7 @@ class ActiveRun:
         self._next_entries: list[Entry] = []
         self._next_steps: list[StepCall] = []
         self._steps = RunSteps()
+        self.output: RunOutput | None = None
         # The next page, the page of the latest save, and that of the ending.
         self.seq = seq
         self._saved_seq = head.base
@@ -216,7 +225,12 @@ class ActiveRun:
             self._saves, self._repeats_effects = 0, bool(self._effects)
         if unread is not None and unread.letters:
             unread = up_to_large_letter(unread)
-        self._tell(Begin(journal, unread) if warm_size is None else Resume(self.head, unread or Unread()), self.since)
+        if warm_size is None:
+            self._tell(Begin(journal, unread, crashes_since_entries(self.head, pages, self.since)), self.since)
+        else:
+            self._tell(Resume(self.head, unread or Unread()), self.since)
+        if self.output is not None:
+            self.output.recorded(())
         if unread is not None and unread.encrypted:
             self._park(AWAITS_KEY)
         self.advance()
@@ -278,6 +292,8 @@ class ActiveRun:
             self._park(AWAITS_KEY)
             return
         self._tell(Loaded(data), self.env.now())
+        if self.output is not None:
+            self.output.recorded(())
         self.advance()
         if self._decision.needs is None:
             self.notice_mail(0)
@@ -345,6 +361,8 @@ class ActiveRun:
         self._idle_since = 0
         if self._handed:
             self._confirm_handed(entries[: page.size])
+        if self.output is not None:
+            self.output.recorded(entries[: page.size])
         if page.size != 1 or type(entries[0]) is not Done:
             self._stored(self.seq, entries[: page.size])
         self.seq += 1
@@ -432,7 +450,7 @@ class ActiveRun:
         if self.gone:
             return
         if outcome is None:
-            self._tell(StepGone(attempt.call, bool(attempt.started)), self.env.now())
+            self._tell(StepGone(attempt.call, bool(attempt.started), attempt.suspended), self.env.now())
         else:
             self._outcomes += 1
             if isinstance(outcome, bytes) and len(outcome) > SMALL_BYTES:
@@ -443,11 +461,22 @@ class ActiveRun:
     def ongoing(self, started_before: int) -> Ongoing | None:
         """What its head should say while it is owned: nothing, unless a step is slow or its head says that one is."""
         steps, epoch = self._steps.slow(started_before), self.head.epoch
-        return self.execution.ongoing(epoch, steps) or Ongoing(epoch) if steps or self.said_ongoing else None
+        if not (steps or self.said_ongoing):
+            return None
+        return replace(self.execution.ongoing(epoch, steps) or Ongoing(epoch), progress=self._steps.progress(steps))
+
+    def open_output(self, generation: int) -> RunOutput:
+        self.output = self.output or RunOutput(self, Restored(StreamLog(generation), {}))
+        return self.output
+
+    def fenced(self) -> None:
+        self._committer.fence(self)
 
     def waiting_for(self) -> str | None:
         """Name the step that the run is stuck behind, if only code that will not return keeps it from going on."""
         attempts = self._steps.attempts
+        if self.output is not None and self.output.awaits_fleet:
+            return AWAITS_FLEET
         if not attempts or not all(attempt.cancelled for attempt in attempts.values()):
             return None
         return f"step {next(iter(attempts)).step.name} to return: it timed out or was cancelled, and is still executing"
@@ -578,7 +607,7 @@ class ActiveRun:
         activity = Activity(
             steps_executing=bool(steps.attempts) or self._cut_short,
             steps_ready=bool(steps.ready),
-            in_io=self._outbox_busy or self._reading_mail or self._inbox_changed,
+            in_io=self._outbox_busy or self._reading_mail or self._inbox_changed or self._has_output_to_write,
             stopping=self._stopping,
             forced=self._forced,
             signal_is_likely=self._decision.awaits_signal and self._signal_is_likely(now),
@@ -594,6 +623,10 @@ class ActiveRun:
         awaits_slot = steps.ready and self.reservation.staying and not self._stopping
         if (until := self._idle_since + STAY_MS if awaits_slot else choice.until) is not None:
             self._set_timer(until, now)
+
+    @property
+    def _has_output_to_write(self) -> bool:
+        return self.output is not None and self.output.busy
 
     def _consider_staying(self, activity: Activity, now: int) -> None:
         """A run that has lost an owner lets go, since that is when its attempts are forgiven."""
@@ -635,12 +668,14 @@ class ActiveRun:
     def _unclaim(self, unfinished: bool, now: int) -> None:
         head, committer = self.head, self._committer
         self.unclaiming = True
-        saved = self._saved_seq > head.base and not self._outbox_busy
+        saved = self._saved_seq > head.base and not (self._outbox_busy or self._has_output_to_write)
         slow = self._decision.ended is None and committer.is_slow(head)
         handover = Handover(unfinished, self._mail_read, committer.parker, saved, slow, self._isolating, self._last_seq)
         unclaim = self.execution.unclaim(handover, now)
         if unclaim.status not in FINISHED:
-            unclaim = unclaim._replace(left=head.epoch + 1, size=self._size.hint)
+            # The next owner must fence off a page of the log that is still in flight.
+            left = None if self.output is not None and self.output.in_flight else head.epoch + 1
+            unclaim = unclaim._replace(left=left, size=self._size.hint)
         if saved or self._outbox_seq != head.outbox:
             unclaim = unclaim._replace(base=self._saved_seq if saved else None, outbox=self._outbox_seq)
         # A write of `said_tags` may or may not come before this one.
@@ -669,7 +704,10 @@ class ActiveRun:
         self._stopping = True
         self._steps.withdraw_queued()
         self._cut_short = self._cut_short or bool(self._steps.attempts)
+        executing = self._steps.executing()
         self._steps.cancel_all()
+        for call in executing:
+            self._tell(StepGone(call, started=True, suspended=True), self.env.now())
         self.advance()
 
     def forget(self) -> None:
@@ -680,5 +718,7 @@ class ActiveRun:
             self._steps.cancel_all()
         if self._handed:
             self._return_handed()
+        if self.output is not None:
+            self.output.discard()
         self._size.forget_results()
         self.lane.free(self.reservation)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from math import inf
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -21,16 +22,21 @@ from headrace.engine.tracebacks import stack_of
 from headrace.fleet.runs.containment import frames_of_task, frames_of_thread, raised_at
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
+from headrace.fleet.runs.output.run_output import RunOutput
+from headrace.fleet.runs.output.step_output import HAS_RETURNED, StepOutput, Writer, identity_of
 from headrace.model import payloads
 from headrace.model.durations import to_seconds
-from headrace.model.errors import BadInput, Code, Fatal, RetryAfter
+from headrace.model.errors import BadInput, Cancelled, Code, Fatal, Refused, RetryAfter, Suspend
 from headrace.model.logs import log, report_failure
 from headrace.model.runs import Head, failure
 from headrace.model.tracing import traced
 from headrace.sdk.hooks import hooked
 from headrace.sdk.steps import running_step
+from headrace.sdk.streams import decode_checkpoint, encode_progress
 from headrace.sdk.values.shapes import is_plain
 
+# A timer may fire this much early by the worker's clock.
+_TIMER_SLACK_SECONDS = 0.002
 _PLAIN = frozenset((type(None), bool, int, float, str, list, dict))
 
 
@@ -40,6 +46,10 @@ class Owner(Protocol):
     env: Environment
     lane: Lane
     head: Head
+    output: RunOutput | None
+
+    def open_output(self, generation: int) -> RunOutput:
+        """Its `output`, made if need be. It is called on the step's thread, with the lock held."""
 
     def may_start_steps(self) -> bool:
         """Whether a step may start now. It is asked again on the step's own thread, at the last moment."""
@@ -53,10 +63,15 @@ class Owner(Protocol):
 
 class StepAttempt:
     __slots__ = (
+        "_beat_at",
+        "_deadline",
         "_error",
         "_outcome",
+        "_output",
+        "_returned",
         "_run",
         "_seconds",
+        "_starts",
         "_task",
         "_thread_calls",
         "_thread_id",
@@ -65,7 +80,9 @@ class StepAttempt:
         "attempt",
         "call",
         "cancelled",
+        "progress",
         "started",
+        "suspended",
         "workspace",
     )
 
@@ -74,7 +91,11 @@ class StepAttempt:
         self.call = call
         self.attempt = call.attempt
         self.workspace = run.head.workspace
-        self.cancelled = False
+        self._starts = 0
+        self.cancelled = self.suspended = self._returned = False
+        self._output: StepOutput | None = None
+        self.progress: bytes | None = None
+        self._beat_at = self._deadline = 0.0
         self.started = 0
         self._seconds = 0.0
         self._weight = 0
@@ -114,11 +135,57 @@ class StepAttempt:
     def head(self) -> Head:
         return self._run.head
 
+    @property
+    def execution(self) -> int:
+        return self._starts or self.call.execution
+
+    @property
+    def stopping(self) -> bool:
+        return self._run.env.lease.draining
+
+    @property
+    def last_checkpoint(self) -> Any:
+        output = self._run.output
+        data = None if output is None else output.checkpoints.get(identity_of(self.call))
+        return None if data is None else decode_checkpoint(data, self.name)
+
+    def stream(self, name: str) -> Writer:
+        return self._own_output().stream(name)
+
+    def checkpoint(self, value: Any) -> None:
+        self._own_output().checkpoint(value)
+
+    async def acheckpoint(self, value: Any) -> None:
+        await self._own_output().acheckpoint(value)
+
+    def heartbeat(self, progress: Any = None) -> None:
+        if self.cancelled:
+            raise Cancelled("The step's result is no longer wanted")
+        self._beat_at = self._run.env.monotonic()
+        if progress is not None:
+            self.progress = encode_progress(progress)
+
+    def _own_output(self) -> StepOutput:
+        if self._output is not None:
+            return self._output
+        env = self._run.env
+        with env.output.lock:
+            self.heartbeat()
+            if self._returned:
+                raise Refused(HAS_RETURNED)
+            output = self._run.open_output(identity_of(self.call)[0])
+            self._output = self._output or StepOutput(self, output, env.tasks.loop)
+        return self._output
+
     def log_fields(self) -> dict[str, object]:
         return {"workspace": self.workspace, "run": self.run_id, "step": self.call.step.name, "attempt": self.attempt}
 
     def start(self) -> None:
         lane, step = self._run.lane, self.call.step
+        if (output := self._run.output) is not None and output.has_written(identity_of(self.call)):
+            with output.lock:
+                self._output = StepOutput(self, output, self._run.env.tasks.loop)
+                self._output.restart()
         pace = lane.weights.pace(step.name, self.workspace)
         if step.is_async:
             lane.slots.submit(self, pace)
@@ -139,10 +206,15 @@ class StepAttempt:
         """Stop it, because its outcome is no longer wanted. A thread cannot be killed, so the lane gets another."""
         if self.cancelled:
             return
-        self.cancelled = True
+        self._starts, self.cancelled = self.execution, True
         if self._timer is not None:
             self._timer.cancel()
         run = self._run
+        if self._output is not None:
+            # Later, since its end may be reported at once.
+            run.env.tasks.loop.call_soon(run.env.tasks.guarded, self._output.release, context=Context())
+        if self._returned:
+            return
         if self._task is not None:
             if self.started:
                 self._task.cancel()
@@ -164,7 +236,7 @@ class StepAttempt:
         if env.blockers.steps and (self.workspace, self.call.step.name) in env.blockers.steps:
             return None
         self.started = env.now()
-        self._seconds = env.monotonic()
+        self._seconds = self._beat_at = env.monotonic()
         running_step.set(self)
         function, trace = self.call.step.function, run.head.trace
         if self.call.keywords:
@@ -182,7 +254,7 @@ class StepAttempt:
     async def _await_step(self) -> None:
         env, call = self._run.env, self.call
         if (function := self._begin()) is not None:
-            if call.step.timeout_seconds is not None:
+            if call.step.has_timer:
                 self._start_timer()
             try:
                 self._outcome = self._encoded(await function(*call.arguments))
@@ -213,7 +285,7 @@ class StepAttempt:
         env = self._run.env
         if (function := self._begin()) is None:
             return
-        if self.call.step.timeout_seconds is not None:
+        if self.call.step.has_timer:
             self._thread_id = threading.get_ident()
             env.tasks.loop.call_soon_threadsafe(self._start_timer, context=Context())
         try:
@@ -255,20 +327,30 @@ class StepAttempt:
         return self._encoded(values)
 
     def _start_timer(self) -> None:
-        seconds = self.call.step.timeout_seconds
-        if seconds is not None and not self.cancelled:
-            self._timer = self._run.env.tasks.later(seconds, self._time_out)
+        """Set the timer for the nearer limit, or fail the attempt if one has passed."""
+        step, env = self.call.step, self._run.env
+        if self.cancelled or self._returned:
+            return
+        now = env.monotonic()
+        if self._output is not None and self._output.waiting:
+            self._beat_at = now
+        self._deadline = self._deadline or now + (step.timeout_seconds if step.timeout_seconds is not None else inf)
+        silent_at = self._beat_at + (step.heartbeat_seconds or inf)
+        if self._timer is None or min(self._deadline, silent_at) > now + _TIMER_SLACK_SECONDS:
+            self._timer = env.tasks.later(min(self._deadline, silent_at) - now, self._start_timer)
+        elif self._deadline <= silent_at:
+            self._time_out(step.timeout_seconds or 0.0, "did not end within")
+        else:
+            self._time_out(step.heartbeat_seconds or 0.0, "sent no heartbeat for")
 
-    def _time_out(self) -> None:
+    def _time_out(self, seconds: float, what: str) -> None:
         step = self.call.step
         frames = frames_of_task(self._task) if self._task else frames_of_thread(self._thread_id)
         self.cancel()
-        self._run.env.metrics.steps.count(step.name, "timeout", step.timeout_seconds or 0.0)
-        why = failure(
-            Code.STEP_TIMEOUT, f"Step {step.name} did not end within {step.timeout_seconds:g} s", "TimeoutError"
-        )
+        self._run.env.metrics.steps.count(step.name, "timeout", seconds)
+        why = failure(Code.STEP_TIMEOUT, f"Step {step.name} {what} {seconds:g} s", "TimeoutError")
         why = replace(why, traceback=stack_of(frames, f"TimeoutError: {why.message}"))
-        self._log("step.timed_out", TimeoutError(why.message), StepError(why), seconds=step.timeout_seconds)
+        self._log("step.timed_out", TimeoutError(why.message), StepError(why), seconds=seconds)
         self._run.attempt_timed_out(self, StepError(why))
 
     def _log(self, event: str, raised: BaseException, outcome: StepError, **fields: object) -> None:
@@ -290,10 +372,22 @@ class StepAttempt:
             self._shed_weight()
         if run.env.quarantined and isinstance(error, MemoryError):
             raise error
-        outcome, self._outcome, self._error, self._task = self._outcome, b"", None, None
+        self._returned, self._task = True, None
+        if self._output is None or self._output.finish(
+            isinstance(self._outcome, bytes), partial(run.env.tasks.guarded, self._report)
+        ):
+            self._report()
+
+    def _report(self) -> None:
+        """Give the run the outcome. All that the step has written is stored by now."""
+        run, error, step = self._run, self._error, self.call.step
+        outcome, self._outcome, self._error = self._outcome, b"", None
         wanted = self.started and not self.cancelled
-        # A timer that a thread asked for may start after this, and must do nothing.
-        self.cancelled = self.cancelled or step.timeout_seconds is not None
+        if self._output is not None and self._output.broken is not None:
+            outcome, error = StepError(self._output.broken, fatal=True), Fatal(self._output.broken.message)
+        elif wanted and error is not None and self.stopping and any(isinstance(e, Suspend) for e in leaves(error)):
+            wanted, self.suspended = False, True
+            log.info("step.suspended", **self.log_fields())
         if wanted:
             run.env.metrics.steps.count(step.name, "ok" if error is None else "error", self._seconds)
             if isinstance(outcome, StepError):
@@ -326,4 +420,6 @@ def _meaning(error: BaseException) -> StepError:
         with suppress(Exception):
             seconds = to_seconds(asked[0].seconds)
     why = failure(Code.STEP_FAILED, describe(error).message.removeprefix(f"{name}: "), name)
+    if isinstance(error, Suspend):
+        why = failure(Code.STEP_FAILED, "the step raised Suspend, though current_step().stopping is false", name)
     return StepError(why, any(isinstance(each, Fatal) for each in causes), seconds)

@@ -1,11 +1,13 @@
 """Claiming stored runs: the head first, then a claim in the journal that fences the last owner."""
 
+import asyncio
 from collections.abc import Collection, Sequence
 
 from headrace.engine.rules.admission import Policy
 from headrace.engine.rules.capacity import Reservation
 from headrace.fleet.effects.resumes import ResumeSender
 from headrace.fleet.runs.lane import Lane
+from headrace.fleet.runs.output.restoring import Restored, restore
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runs.warm import Warm
 from headrace.fleet.runtime.lease import Lease
@@ -16,9 +18,11 @@ from headrace.model.large_values import full_size
 from headrace.model.runs import Failure, Head, Parked, Status, Unclaim
 from headrace.store.journal import claim_draft, draft
 from headrace.store.store import Store
+from headrace.store.streams import DamagedLog
 from headrace.store.workspace_data import delete_late_runs
 
 _UNREADABLE = "a worker that can read its journal"
+_UNREADABLE_LOG = "a worker that can read its streams and checkpoints"
 _NO_COPY = Failure(Code.RUN_NOT_FOUND.value, "The results that this fork was to reuse are gone; fork its origin again")
 _NO_COPY_TO_RETRY = "the results that it was to reuse are gone; fork its origin again"
 
@@ -30,6 +34,7 @@ class _Claim:
         # An owner that let go by itself writes nothing more, so there is nobody to fence off.
         self.fenced = head.left == head.epoch
         self.warm: Warm | None = None
+        self.output: Restored | None = None
         self.pages: list[Page] = []
         self.seq = head.base
         self.size = 0
@@ -111,6 +116,10 @@ class Claimer:
             except KeyMissing:
                 each.waiting_for = AWAITS_KEY
                 unreadable.append(each)
+        if streaming := [each for each in ready if each.head.streams or (each.warm and each.warm.output)]:
+            outcomes = await asyncio.gather(*map(self._restore_output, streaming))
+            unreadable += [each for each, is_read in zip(streaming, outcomes, strict=True) if not is_read]
+            ready = [each for each in ready if each.output is not None or not each.head.streams]
         await self._give_back([*(each for each in claims.values() if each.refused), *unreadable])
 
         owned = await store.heads.still_owned([each.head for each in ready])
@@ -122,7 +131,15 @@ class Claimer:
                 each.begun = True
                 pages, each.pages, mail = each.pages, [], unread.pop(head.key, None)
                 run = self._runs.begin(
-                    lane, each.reservation, head, mail, pages, each.seq, each.warm, asked=head.key in asked
+                    lane,
+                    each.reservation,
+                    head,
+                    mail,
+                    pages,
+                    each.seq,
+                    each.warm,
+                    asked=head.key in asked,
+                    output=each.output,
                 )
                 if run.execution.was_waiting and pages and _died_after(head, pages[-1]):
                     waiting.append(head)
@@ -156,6 +173,18 @@ class Claimer:
             # The last owner got one more page in: read it, and try the next place.
             left = {unfenced[index].head.key: unfenced[index] for index in sorted(outcome.fenced)}
         return ready, unreadable
+
+    async def _restore_output(self, claim: _Claim) -> bool:
+        """Take over the run's log of chunks and checkpoints. False if it cannot be read."""
+        if claim.warm is not None and claim.warm.output is not None:
+            claim.output = claim.warm.output
+            return True
+        try:
+            claim.output = await restore(self._store.streams, claim.head, claim.pages, fenced=claim.fenced)
+        except (KeyMissing, DamagedLog) as error:
+            claim.waiting_for = AWAITS_KEY if isinstance(error, KeyMissing) else _UNREADABLE_LOG
+            return False
+        return True
 
     async def _copy_in(self, claim: _Claim) -> bool:
         """Append a fork's copied pages, from where its last owner stopped. Returns whether the run may begin."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from headrace.fleet.runs.blockers import Blockers
+from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.tasks import Tasks
@@ -27,3 +28,4 @@ class Environment:
     # Whether a run may stay in memory through a short wait.
     stays: bool
     hooks: Sequence[Hook]
+    output: LogCommits

@@ -20,6 +20,8 @@ from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.garbage import Garbage
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.large_values import has_large_letter, store_apart, with_one_loaded
+from headrace.fleet.runs.output.restoring import Restored
+from headrace.fleet.runs.output.run_output import RunOutput
 from headrace.fleet.runs.warm import Warm, WarmRuns
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.encrypted import KeyMissing
@@ -103,6 +105,7 @@ class OwnedRuns:
         *,
         asked: bool = False,
         read_again: bool = False,
+        output: Restored | None = None,
     ) -> ActiveRun:
         """Take up a head that this worker has inserted or claimed, whose next page is `seq`.
 
@@ -113,6 +116,8 @@ class OwnedRuns:
         execution = self._make_execution(head, self.features) if warm is None else warm.execution
         run = self.active[head.key] = ActiveRun(self, lane, reservation, head, execution, seq)
         run.is_asked_here = asked
+        if output is not None:
+            run.output = RunOutput(run, output)
         if read_again:
             run.notice_letter()
         if self.stopping:
@@ -313,8 +318,9 @@ class OwnedRuns:
                 log.info("run.ended", **_ids(head), status=unclaim.status.value)
         elif unclaim.parked is not None:
             self.note_parked(head, unclaim.waiting_for)
-        elif not (self.stopping or run.gone):
-            keep = self.warm.offer(Warm(execution, head.epoch + 1, run.seq, run.size, env.now()))
+        elif not (self.stopping or run.gone) and (run.output is None or run.output.is_all_stored):
+            output = None if run.output is None else Restored(run.output.log, run.output.checkpoints)
+            keep = self.warm.offer(Warm(execution, head.epoch + 1, run.seq, run.size, env.now(), output))
         self.drop(run, close=not keep)
         if head.awaited and head.parent and (parent := self.active.get(scoped(head.workspace, head.parent))):
             # It may be staying for this child.

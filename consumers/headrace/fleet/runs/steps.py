@@ -1,8 +1,11 @@
 """An owned run's steps: those that may start, and those whose code is executing."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import islice
+
+import msgspec
+from msgspec import Raw
 
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.rules.pace import Weights
@@ -44,6 +47,15 @@ class RunSteps:
             SlowStep(str(each.call.key), each.call.step.label or "", each.attempt, each.started)
             for each in islice(slow, _SLOW_NOTED)
         )
+
+    def progress(self, slow: Sequence[SlowStep]) -> bytes:
+        """What those steps last gave to `heartbeat`, as a JSON object by call; or nothing."""
+        calls = {step.call for step in slow}
+        said = {str(c.key): Raw(each.progress) for c, each in self.attempts.items() if each.progress and c.key in calls}
+        return msgspec.json.encode(said) if said else b""
+
+    def executing(self) -> list[StepCall]:
+        return [call for call, attempt in self.attempts.items() if attempt.started and not attempt.cancelled]
 
     def start(self, run: Owner, allowed: bool) -> None:
         ready, self.ready = self.ready, []

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from headrace.engine.replay.execution import Execution
 from headrace.engine.replay.interface import Close
 from headrace.fleet.runs.containment import contained
+from headrace.fleet.runs.output.restoring import Restored
 from headrace.model.runs import Head
 
 _FROM_OUTCOMES = 90
@@ -19,6 +20,7 @@ class Warm(NamedTuple):
     seq: int
     size: int
     since: int
+    output: Restored | None = None
 
 
 class WarmRuns:

@@ -1,0 +1,1 @@
+"""What steps write while they execute: the chunks of streams, and checkpoints."""
