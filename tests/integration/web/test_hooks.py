@@ -1,26 +1,45 @@
-"""Callbacks over HTTP, to a server that has keys and does not have the app's code."""
+"""Callbacks over HTTP, to a server that has keys and does not have the app's code. Payloads are encrypted."""
 
 import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from pymongo import MongoClient
 
 import headrace
+from headrace.model.hooks import digest_of
 from tests.apps.callbacks import Approval, answered_by_its_step, approve, sign, signed
 from tests.integration.web.conftest import make_key
 from tests.support import wait_for
 from tests.support.fleet import Fleet
-from tests.support.processes import run_cli
+from tests.support.personal import holding, new_key
+from tests.support.processes import ROOT, changed, run_cli
 from tests.support.services import scratch_settings
 from tests.support.web import run_path, serving
+
+_SIGNED = """
+def test_a_signature(monkeypatch):
+    import hmac
+    monkeypatch.setenv("PROVIDER_SECRET", "s")
+    with Kit(app, public_url="https://example.com") as kit:
+        token = kit.hook((run := kit.client.start("payment")).id).token
+        kit.client.hooks.forward(token, b'{"n": 1}', {"x-signature": "forgé"})
+        kit.client.hooks.forward(token, b'{"n": 2}', {"x-signature": hmac.new(b"s", b'{"n": 2}', "sha256").hexdigest()})
+        assert run.result() == {"n": 2}
+"""
 
 
 @pytest.fixture(scope="module")
 def site(services, tmp_path_factory):
     directory = tmp_path_factory.mktemp("hooks")
     with scratch_settings(services) as settings, Fleet(settings, directory) as fleet:
+        settings = fleet.settings = changed(settings, encryption={"keys": [new_key()]})
         key = make_key(settings)
         with serving(settings, directory) as server, headrace.Client(settings) as client:
             worker = fleet.start("tests.apps.callbacks:app", public_url=server.url, delivery__dead_after_seconds=10)
@@ -126,3 +145,59 @@ def test_an_operator_finds_a_hook_and_answers_it(site):
     run_cli("hooks", "send", url, '{"approved": true}', settings=site.settings)
     assert run.result(timeout=60) == [Approval(True)]
     assert site.api.get(path).json() == {"items": []}
+
+
+def test_only_a_hooks_route_relaxes_the_checks(site):
+    run, url = opened(site, approve, 1)
+    signal, body = f"{run_path('default', run.id)}/signal", b'{"name": "go"}'
+    foreign = {"origin": "https://other.example", "content-type": "application/json"}
+    assert site.api.post(signal, content=body, headers=foreign).json()["code"] == "FOREIGN_ORIGIN"
+    assert site.api.post(signal, content=body, headers={"content-type": "text/plain"}).status_code == 415
+    assert site.api.post(signal, data={"name": "go"}).status_code == 415
+    # These only look like it.
+    for path in (f"{url}/signal", f"{site.server.url}api/v1/workspaces/hooks/runs", f"{site.server.url}api/v1/hooks"):
+        refused = site.anyone.post(path, content=body, headers=foreign)
+        assert refused.status_code == 403 and "access-control-allow-origin" not in refused.headers
+        assert site.anyone.post(path, json={}).status_code == 401
+    assert site.anyone.post(url, content=b'{"approved": true}', headers=foreign).status_code == 202
+    assert run.result(timeout=60) == [Approval(True)]
+
+
+def test_repeats_that_come_together_count_once(site):
+    run, url = opened(site, approve, 2)
+
+    def send(amount, id="same"):
+        return site.anyone.post(url, json={"approved": True, "amount": amount}, headers={"idempotency-key": id})
+
+    with ThreadPoolExecutor(8) as threads:
+        assert {each.status_code for each in threads.map(send, [1] * 16)} == {202}
+    assert send(2, "other").status_code == 202
+    assert run.result(timeout=60) == [Approval(True, 1), Approval(True, 2)]
+
+
+def test_a_hook_and_its_callbacks_are_encrypted_and_go_with_their_run(site):
+    run, url = opened(site, approve, 2)
+    token, marker = url[-32:], "Zq7marker"
+    assert site.anyone.post(url, data={"note": marker}, headers={"x-secret": marker}).status_code == 202
+    wait_for(lambda: [span.status for span in run.timeline() if span.kind == "callback"] == ["completed"])
+    with MongoClient(site.settings.mongo.uri) as mongo:
+        database = mongo[site.settings.mongo.database]
+
+        def stored(text):
+            return holding(text, (each for name in database.list_collection_names() for each in database[name].find()))
+
+        assert stored(digest_of(token)) and not stored(token) and not stored(marker)
+        run.cancel()
+        wait_for(lambda: run.describe().status == "CANCELLED")
+        assert site.anyone.post(url, data={"note": marker}).status_code == 404
+        run.delete()
+        wait_for(lambda: not stored(digest_of(token)[:16]))
+
+
+def test_the_manuals_examples_work(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "hooks.md").read_text(), re.DOTALL)
+    app, signing, tests = blocks
+    (tmp_path / "app.py").write_text(f"import hmac, os\n{app}{signing}")
+    (tmp_path / "test_app.py").write_text(f"{tests}{_SIGNED}")
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert "3 passed" in done.stdout, done.stdout + done.stderr
