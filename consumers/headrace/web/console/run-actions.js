@@ -27,7 +27,7 @@ export function downloadAction(run, name) {
 }
 
 const stateOf = (run) => `The run is now ${ui.STATUSES[run.status][1].toLowerCase()}`;
-const jsonBox = (name, attributes) => el("textarea", { name, rows: 4, spellcheck: "false", autocapitalize: "none", ...attributes });
+export const jsonBox = (name, attributes) => el("textarea", { name, rows: 4, spellcheck: "false", autocapitalize: "none", ...attributes });
 
 export function runActions(run, caller) {
   const button = (label, title, plan, danger) => action(label, { title, danger, plan: async (id) => plan(await briefly(run), id) });

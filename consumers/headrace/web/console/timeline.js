@@ -41,7 +41,7 @@ function outcome(span) {
     attempts,
     span.status === "running" && (span.progress ?? null) !== null && brief("Progress", span, "progress"),
     gave && brief("Result", span, "result"),
-    ["signal", "update"].includes(span.kind) && brief("Payload", span, "payload"),
+    ["signal", "update", "callback"].includes(span.kind) && brief("Payload", span, "payload"),
     span.error && fault(span.status === "refused" ? "Refused" : "Failed", span.error),
   ].flat().filter(Boolean);
 }
@@ -56,7 +56,7 @@ function state({ kind, call, status, reused, detached }) {
   if (reused) return "reused";
   if (detached) return "detached";
   if (status === "unread") return "not awaited";
-  if (status === "completed" && kind === "signal") return "received";
+  if (status === "completed" && ["signal", "callback"].includes(kind)) return "received";
   // An event has no outcome of its own.
   return (call || !["completed", "failed"].includes(status)) && status;
 }

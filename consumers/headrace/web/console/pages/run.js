@@ -2,6 +2,7 @@
 
 import { get } from "../api.js";
 import { count, duration, named, plural, relative, secondsBetween } from "../format.js";
+import { hooksCard } from "../hooks.js";
 import { live } from "../live.js";
 import * as ui from "../parts.js";
 import { briefly, downloadAction, runActions, runPath } from "../run-actions.js";
@@ -24,11 +25,12 @@ export function run({ parameters, caller, signal }) {
   async function load() {
     // A server that lacks the encryption keys can describe a run, but not read its journal.
     const part = (name, empty) => get(`${target}/${name}`).catch((error) => ({ ...empty, trouble: el("p.fault", error.message) }));
-    const [run, history, saved, written] = await Promise.all([
+    const [run, history, saved, written, hooks] = await Promise.all([
       briefly({ workspace, run_id: id }),
       part("timeline", { spans: [], children: [], unread: [] }),
       part("state"),
       part("streams", { streams: names }),
+      part("hooks", { items: [] }),
     ]);
     names = written.streams;
     const trail = [
@@ -45,6 +47,7 @@ export function run({ parameters, caller, signal }) {
       signalsNotTaken(run, history.spans),
       facts(run),
       streams(names),
+      !run.ended && hooksCard(target, hooks),
       ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
       history.children.length > 0 && ui.card("Children", null, runsTable(history.children, { workspace })),
       history.unread.length > 0 && unread(history),
@@ -101,7 +104,7 @@ function unread({ unread, more_unread }) {
   const columns = [
     ["Name", (mail) => named(mail.name)],
     ["Kind", (mail) => mail.kind],
-    ["Payload", (mail) => ["signal", "update"].includes(mail.kind) && brief(null, mail, "payload"), "wide"],
+    ["Payload", (mail) => ["signal", "update", "callback"].includes(mail.kind) && brief(null, mail, "payload"), "wide"],
     ["Id", (mail) => mail.id, "wide"],
   ];
   return ui.card("Unread mail", more_unread && "The first of more", ui.table(columns, unread, (mail) => mail.id));
