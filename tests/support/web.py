@@ -23,8 +23,10 @@ class Server:
 
 
 @contextmanager
-def serving(settings, directory, *arguments):
+def serving(settings, directory, *arguments, open_files=None):
     command = [*HEADRACE, "serve", "--port", "0", *arguments]
+    if open_files:
+        command = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command]
     process = Worker(command, environment(settings, log_format="json"), directory / "serve.log")
 
     def started():

@@ -10,8 +10,11 @@ from headrace.store.keys import Keys
 from headrace.store.mongo import MongoDatabase
 from tests.support.browser import Console, chromium, watched_page
 from tests.support.fleet import Fleet
+from tests.support.processes import changed
 from tests.support.services import scratch_settings
 from tests.support.web import serving
+
+ALLOWED_ORIGIN = "https://app.example"
 
 
 def in_thread(work):
@@ -55,8 +58,8 @@ def shop_fleet(shop_settings, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(shop_settings, keys, shop_fleet):
-    worker = shop_fleet.start("tests.apps.back_office:app", ready=False, delivery__dead_after_seconds=10)
-    with serving(shop_settings, shop_fleet.directory) as started:
+    worker = shop_fleet.start("tests.apps.narrator:app", ready=False, delivery__dead_after_seconds=10)
+    with serving(changed(shop_settings, allowed_origins=[ALLOWED_ORIGIN]), shop_fleet.directory) as started:
         worker.wait_ready()
         yield started
 
