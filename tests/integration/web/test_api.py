@@ -189,8 +189,8 @@ BAD_BODIES = {
     "latin-1": ("runs", b'{"workflow": "a", "input": "\xe9"}', 400, "UTF-8"),
     "deep": ("runs", nested(101), 422, "`input`"),
     "very deep": ("runs", nested(100_000), 422, "nesting"),
-    "large": ("runs", b'{"workflow": "a", "input": "%s"}' % (b"x" * 950_000), 422, "`input`"),
-    "huge": ("runs", b'{"workflow": "a", "input": "%s"}' % (b"x" * 1_100_000), 413, "`input`"),
+    "large query": ("runs/a/query", b'{"name": "a", "payload": "%s"}' % (b"x" * 950_000), 422, "`payload`"),
+    "huge query": ("runs/a/query", b'{"name": "a", "payload": "%s"}' % (b"x" * 1_100_000), 413, "900 KB"),
     "row": ("rows", b'{"worksheet": "w", "rows": [{"row_id": "1", "event": "created", "row": 1}]}', 422, "rows[0]"),
     "no row": ("rows", b'{"worksheet": "w"}', 422, "row_id"),
 }
@@ -204,9 +204,25 @@ def test_a_bad_body_is_refused_by_name(api, case):
     assert named in response.json()["detail"]
 
 
-def test_a_body_of_unknown_length_is_limited_too(api):
-    chunks = (b" " * 100_000 for _ in range(11))
-    assert api.post("/workspaces/acme/runs", content=chunks, headers=JSON).status_code == 413
+@pytest.mark.parametrize("target", ["runs", "runs/a/restart", "runs/a/signal", "runs/a/update"])
+def test_a_value_of_over_32_mb_is_refused(api, target):
+    fields = {"runs": b'"workflow": "a", "input"', "runs/a/restart": b'"input"'}.get(target, b'"name": "a", "payload"')
+    body = b'{%s: "%s"}' % (fields, b"x" * 32_200_000)
+    response = api.post(f"/workspaces/acme/{target}", content=body, headers=JSON)
+    assert (response.status_code, response.json()["code"]) == (413, "LIMIT_EXCEEDED")
+    assert "32 MB" in response.json()["detail"]
+
+
+def test_an_input_just_over_32_mb_is_refused_by_name(api):
+    response = api.post("/workspaces/acme/runs", json={"workflow": "a", "input": "x" * 32_000_000})
+    assert (response.status_code, response.json()["code"]) == (422, "LIMIT_EXCEEDED")
+    assert "`input`" in response.json()["detail"]
+
+
+@pytest.mark.parametrize(("target", "count"), [("rows", 11), ("runs", 322)])
+def test_a_body_of_unknown_length_is_limited_too(api, target, count):
+    chunks = (b" " * 100_000 for _ in range(count))
+    assert api.post(f"/workspaces/acme/{target}", content=chunks, headers=JSON).status_code == 413
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from headrace.web.bodies import MAX_BODY_BYTES, MAX_WORKSPACE_BYTES
+from headrace.web.bodies import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_WORKSPACE_BYTES
 from tests.support.waiting import wait_for
 
 
@@ -48,7 +48,7 @@ def test_one_workspaces_stalled_bodies_keep_out_only_its_own_large_ones(server, 
         refused = post("acme", 800_000)
         assert (refused.status_code, refused.json()["code"], refused.headers["retry-after"]) == (503, "BUSY", "1")
         assert (post("acme", 100).status_code, post("a/b", 800_000).status_code) == (422, 422)
-        for _ in range(share):
+        for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES - share):
             stall(stack, None)
         assert (post("a/b", 100).status_code, post("a/b", 800_000).status_code) == (422, 503)
     wait_for(lambda: post("acme", 800_000).status_code == 422)
