@@ -318,5 +318,7 @@ def test_a_run_that_writes_nothing_never_touches_the_log(kit, monkeypatch):
     run = kit.client.start(play, [*one_call([["fail"]], []), "go", *one_call([])])
     kit.signal(run.id, "go", after=10)
     assert run.result() == [[2, 2, None], [1, 1, None]]
+    kit.skip(timedelta(days=40))
+    assert run.describe().status == "UNKNOWN"
     assert "journal" in touched
     assert STREAMS not in touched

@@ -43,6 +43,7 @@ def print_detail(detail: RunDetail) -> None:
         "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
         "awaits_signals": ", ".join(run.awaits_signals),
         "rerun_ids": ", ".join(run.rerun_ids),
+        "progress": ", ".join(f"{call} {_value(value, None)}" for call, value in run.progress.items()),
         "cannot be retried": detail.no_retry,
     }
     for name, value in (("input", detail.input), ("result", detail.result)):

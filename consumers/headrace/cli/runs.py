@@ -27,6 +27,7 @@ from headrace.cli.operating import (
     session,
     tags_of,
 )
+from headrace.cli.run_stream import stream
 from headrace.cli.run_view import print_detail, summary
 from headrace.client.description import RunDescription
 from headrace.client.filters import RunFilter, parse_since
@@ -254,6 +255,7 @@ def restart_runs(
 
 
 app.command()(fork)
+app.command()(stream)
 
 
 def _summary(run: RunDescription) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """Reading one stream of one run."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -40,7 +40,7 @@ class Streams:
 
     def reader(self, key: str, name: str, after: str | None = None) -> "StreamReader":
         """Raises BadInput if `name` or `after` is malformed. It reads nothing yet, and needs no closing."""
-        return StreamReader(self, key, payloads.check_name(name, "the stream's name"), after)
+        return StreamReader(lambda: self, key, name, after)
 
     async def _outlines(self, streams: list[tuple[str, str]]) -> list[_Outline | Exception]:
         distinct = list(dict.fromkeys(streams))
@@ -65,28 +65,29 @@ class Streams:
 class StreamReader:
     """Gives a stream's chunks a page at a time. Whatever was voided before it began, it leaves out."""
 
-    def __init__(self, streams: Streams, key: str, name: str, after: str | None) -> None:
+    def __init__(self, streams: Callable[[], Streams], key: str, name: str, after: str | None) -> None:
+        """`streams` is called only on an event loop, since a client has a connection for each loop."""
         self._streams = streams
         self._key = key
-        self.name = name
+        self.name = payloads.check_name(name, "the stream's name")
         self._seq = 0 if after is None else page_of(after)
         self._after = after or ""
         self._outline: _Outline | None = None
         self._began = 0.0
-        self._behind = self._ended = False
+        self._behind = self._ended = self.has_given = False
 
     async def open(self) -> None:
         """Find where to begin. Raises BadInput if the run has no such chunk as `after`. Calling it is optional."""
         if self._outline is not None:
             return
         self._began = asyncio.get_running_loop().time()
-        if isinstance(outline := await self._streams.outline((self._key, self.name)), Exception):
+        if isinstance(outline := await self._streams().outline((self._key, self.name)), Exception):
             raise outline
         if not self._after:
             self._seq = outline.last + 1 if outline.begins is None else outline.begins
         elif self._seq > outline.last:
             raise BadInput(Code.INVALID_MESSAGE, f"`after` is {self._after}, and the run has no such chunk")
-        elif await self._streams.logs.first_from(self._key, self._seq) != self._seq:
+        elif await self._streams().logs.first_from(self._key, self._seq) != self._seq:
             raise self._removed()
         self._ended = outline.closed is not None and self._seq > outline.closed
         self._outline = outline
@@ -97,7 +98,7 @@ class StreamReader:
         A value is `bytes` if bytes were written, and otherwise JSON as a `msgspec.Raw`. Do not change the list.
         """
         await self.open()
-        outline, pages = self._outline, self._streams.pages
+        outline, pages = self._outline, self._streams().pages
         assert outline is not None
         while not self._ended:
             place, existed = (self._key, self._seq), self._seq <= outline.last
@@ -114,6 +115,7 @@ class StreamReader:
                 chunks = [chunk for chunk in chunks if self._is_wanted(chunk, outline)]
             self._seq, self._behind, self._ended = self._seq + 1, page.more_is_likely, self.name in page.closes
             if chunks:
+                self.has_given = True
                 return chunks
         return []
 
@@ -132,7 +134,7 @@ class StreamReader:
         return True
 
 
-async def _next_within(reader: StreamReader, seconds: float | None) -> list[Chunk]:
+async def next_within(reader: StreamReader, seconds: float | None) -> list[Chunk]:
     if seconds is None:
         return await reader.next_chunks()
     try:
@@ -151,7 +153,7 @@ class AsyncChunks:
     """What `AsyncRun.stream` gives. Unlike a generator, it can go on after a timeout."""
 
     def __init__(self, reader: StreamReader, timeout: Duration | None) -> None:
-        self._next = partial(_next_within, reader, None if timeout is None else to_seconds(timeout))
+        self._next = partial(next_within, reader, None if timeout is None else to_seconds(timeout))
         self._unread: Iterator[Chunk] = iter(())
 
     def __aiter__(self) -> Self:
@@ -173,7 +175,7 @@ class Chunks:
 
     def __init__(self, runner: CoroutineRunner, reader: StreamReader, timeout: Duration | None) -> None:
         self._runner = runner
-        self._next = partial(_next_within, reader, None if timeout is None else to_seconds(timeout))
+        self._next = partial(next_within, reader, None if timeout is None else to_seconds(timeout))
         self._unread: Iterator[Chunk] = iter(())
 
     def __iter__(self) -> Self:

@@ -10,7 +10,7 @@ from headrace.store import transitions
 from headrace.store.database import Database, Document
 from headrace.store.decoding import decode
 from headrace.store.names import Names
-from headrace.store.schema import JOURNAL, LAPSING, MAIL, PER_RUN, RUNS, VALUES, grouped, under
+from headrace.store.schema import JOURNAL, LAPSING, MAIL, PER_RUN, RUNS, STREAMS, VALUES, grouped, under
 from headrace.store.transition_kinds import update_heads
 
 _BATCH = 1000
@@ -74,13 +74,18 @@ class Expiry:
     async def remove_marked(self, keys: Sequence[str], *, tombstones: bool) -> list[str]:
         """Remove those of these runs that are marked, and return their keys."""
         database, marked = self._database, transitions.EXPIRE.where(keys=list(keys))
-        heads = await database.find(RUNS, marked, fields=("workflow", "ended"))
+        heads = await database.find(RUNS, marked, fields=("workflow", "ended", "streams", "deleted"))
         if not (keys := [head["_id"] for head in heads]):
             return []
         for collection in PER_RUN:
             # Claims stay with a tombstone, and go on fencing off the run's former owners.
             but_claims = {"entries": {"$exists": True}} if tombstones and collection == JOURNAL else {}
             filters: list[Document] = [{"_id": under(key), **but_claims} for key in keys]
+            if collection == STREAMS:
+                # A tombstone no longer says, and a former owner may have written to its log since.
+                filters = [{"_id": under(head["_id"])} for head in heads if head.get("streams") or "deleted" in head]
+                if not filters:
+                    continue
             # Most apps leave these empty, and one look costs less than a range for each run.
             if collection not in (JOURNAL, MAIL) and not await database.find(collection, {}, fields=(), limit=1):
                 continue
