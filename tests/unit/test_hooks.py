@@ -420,3 +420,31 @@ def test_the_kit_says_why_a_run_has_no_hook(kit):
     for token in (None, "", f"{URL}/api/v1/hooks/{'0' * 32}"):
         with pytest.raises(headrace.HookNotFound, match="not a hook's token"):
             kit.client.hooks.send(token, 1)
+
+
+@app.workflow
+async def mistaken(ctx, mistake: str):
+    match mistake:
+        case "awaited":
+            await ctx.hook()
+        case "raced":
+            await ctx.race(ctx.hook(), ctx.sleep(1))
+        case "named":
+            ctx.hook(type="Approval")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"), [("awaited", r"await hook\.wait"), ("raced", "takes ctx calls"), ("named", "type itself")]
+)
+def test_a_common_mistake_is_named(kit, mistake, advice):
+    with pytest.raises(headrace.RunFailed, match=advice):
+        kit.client.start(mistaken, mistake).result()
+
+
+@pytest.mark.parametrize("ending", ["completes", "is cancelled"])
+def test_an_unread_callback_is_a_dead_letter_when_its_run_ends(kit, ending):
+    run, token = start(kit, gated, 0)
+    kit.client.hooks.send(token, "unread")
+    run.signal("go") if ending == "completes" else run.cancel()
+    kit.skip(30)
+    assert [b"unread" in each.value for each in kit.dead_letters] == [True]

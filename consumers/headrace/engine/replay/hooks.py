@@ -2,7 +2,7 @@
 
 import secrets
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from headrace.engine.failures import AwaitsUpgrade
 from headrace.engine.replay.calls import Call
@@ -33,6 +33,8 @@ _NO_PUBLIC_URL = (
 
 
 def open_hook(generation: "Generation", hint: Any, name: str | None, of_entity: bool) -> "RunHook":
+    if isinstance(hint, str):
+        raise TypeError("ctx.hook(type=) takes the type itself, not its name; to name the hook, use name=")
     codec, schema = _checks_of(hint)
     if name is None:
         name = hint.__name__ if isinstance(hint, type) and hint is not UNHINTED else "callback"
@@ -60,6 +62,9 @@ class RunHook:
 
     def __repr__(self) -> str:
         return f"Hook({self._entry.call.name!r})"
+
+    def __await__(self) -> NoReturn:
+        raise TypeError("a hook is not awaited: write `hook = ctx.hook()`, and then `await hook.wait()`")
 
     @property
     def token(self) -> str:
