@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,24 @@ def _publish(files: list[Path], stem: Path, *, with_chart: bool) -> None:
         report.chart(data, stem)
 
 
+def _needs_peers(command: str) -> bool:
+    return getattr(scenarios.discover().get(command), "NEEDS_PEERS", False)
+
+
+def _run_apart(command: str) -> bool:
+    """Entering the peers' virtualenv replaces a process, and this one has more commands to run."""
+    # In a session of its own, so that Ctrl-C interrupts it once, and it stops its servers.
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks", *sys.argv[1:], command], start_new_session=True
+    ) as child:
+        try:
+            return child.wait() == 0
+        except KeyboardInterrupt:
+            child.terminate()
+            child.wait()
+            raise
+
+
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
     command = options.command
     if command == "report":
@@ -62,6 +81,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
         own = {
             key: value for key, value in vars(options).items() if key not in ("command", "output", "use_running_stack")
         }
+        if _needs_peers(command):
+            tools.enter_peer_environment()
         scenarios.discover()[command].run(Results(command, options.output), **own)
         return True
     if options.repeats < 1 or not options.seconds > 0 or (options.processes is not None and options.processes < 1):
@@ -97,7 +118,7 @@ def main() -> int:
     status = 0
     for each in [parser.parse_args([*sys.argv[1:], name]) for name in names] or [options]:
         try:
-            status |= not _run(parser, each)
+            status |= not (_run_apart(each.command) if names and _needs_peers(each.command) else _run(parser, each))
         except BenchmarkError as error:
             print(f"{each.command}: {error}", file=sys.stderr)
             status = 1

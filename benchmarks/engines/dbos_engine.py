@@ -1,11 +1,7 @@
 """DBOS on PostgreSQL: through a queue, which like Kafka accepts work for later, and by direct calls."""
 
 import asyncio
-import os
 import pickle
-import pwd
-import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,12 +14,11 @@ from dbos import DBOSClient, EnqueueOptions
 from benchmarks import tools
 from benchmarks.engines.base import Engine
 from benchmarks.engines.dbos_app import KEYED_QUEUE, QUEUE, READY, VERSION, WAITING_QUEUE, is_async
-from benchmarks.processes import HOST, Child, free_ports
+from benchmarks.engines.postgresql import start_postgresql
+from benchmarks.processes import Child
 from benchmarks.workloads import SIGNAL, Job, Workload, approval, entity_id, lock_key
 
 _ENQUEUED_TOGETHER = 20
-# fsync and synchronous_commit keep their defaults, which are on.
-_SETTINGS = ("shared_buffers=512MB", "max_wal_size=4GB", "max_connections=200", "unix_socket_directories=")
 _FINISHED = sqlalchemy.text(
     "SELECT count(*) FROM dbos.workflow_status WHERE workflow_uuid BETWEEN :first AND :last"
     " AND status IN ('SUCCESS', 'ERROR') AND name != 'middle'"
@@ -37,35 +32,9 @@ _KEY_OF = {"keyed": lock_key, "entity-updates": entity_id}
 class _Dbos(Engine):
     mode: str
 
-    async def _start_postgresql(self) -> str:
-        data = self.directory / "data"
-        data.mkdir(mode=0o700)
-        account: dict[str, Any] = {}
-        prefix = None
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root, and another user cannot reach root's tools directory.
-            nobody = pwd.getpwnam("nobody")
-            account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            prefix = self.directory / "postgresql"
-            self.directory.chmod(0o755)
-            shutil.chown(data, nobody.pw_uid, nobody.pw_gid)
-        programs = await tools.conda_package("postgresql", tools.POSTGRESQL_VERSION, prefix)
-        initdb = [programs / "initdb", "-D", data, "-U", "bench", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
-        setup = self.spawn("initdb", initdb, cwd=data, **account)
-        if setup.process.wait():
-            raise setup.failure("failed")
-        (port,) = free_ports(1)
-        command = [programs / "postgres", "-D", data, "-h", HOST, "-p", port, *(f"--{each}" for each in _SETTINGS)]
-        server = self.spawn("postgres", command, cwd=data, **account)
-        # Unlike SIGKILL, an immediate shutdown frees the shared memory.
-        self.cleanup.callback(server.process.wait)
-        self.cleanup.callback(server.process.send_signal, signal.SIGQUIT)
-        server.wait_for_log("ready to accept connections")
-        self.servers = {"postgresql": [server.pid]}
-        return f"postgresql+psycopg://bench@{HOST}:{port}/bench"
-
     async def start(self) -> None:
-        self._url = await self._start_postgresql()
+        self._url, server = await start_postgresql(self.cleanup, self.directory)
+        self.servers = {"postgresql": [server.pid]}
         command = [sys.executable, "-m", "benchmarks.engines.dbos_app", self.mode, self._url]
         for number in range(self.processes or 2):
             self.workers.append(self.spawn(f"dbos-{number}", command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))

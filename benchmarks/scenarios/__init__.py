@@ -1,8 +1,9 @@
-"""Measurements of Headrace alone. A module here is a command: `backlog_memory.py` is `backlog-memory`.
+"""Measurements of one situation each. A module here is a command: `backlog_memory.py` is `backlog-memory`.
 
 Its docstring's first line is its help, and it has `def run(results: Results) -> None`, which prints its figures and
 keeps them with `results.save(name=value)`. It may also have `def add_arguments(parser)`; its options then reach
 `run` as keyword arguments. Modules whose names begin with an underscore, or that have no `run`, are not commands.
+One with `NEEDS_PEERS = True` is run in the peers' virtualenv, and imports them only inside `run`.
 
     def run(results: Results) -> None:
         with services() as on, namespace(on) as space, worker("benchmarks.engines.headrace_app:app", space) as child:
