@@ -150,7 +150,7 @@ class AsyncRun(Generic[Result]):
         return await self._connection.store.streams.names(self._key)
 
     def _reader(self, name: str, after: str | None) -> StreamReader:
-        return self._connection.streams.reader(self._key, name, after)
+        return StreamReader(lambda: self._connection.streams, self._key, name, after)
 
     async def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> None:
         """Send a signal, and return once Kafka has it. It is delivered once per `id`, and may precede the run."""

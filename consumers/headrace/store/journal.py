@@ -18,7 +18,7 @@ from headrace.store.unreadable import report_unreadable
 # Well below MongoDB's 16 MB, since one entry may carry it past the mark.
 _PAGE_BYTES = 2_000_000
 _AT_ONCE = 4000
-_FIELDS = ("epoch", "entries", "saved", "large")
+_FIELDS = ("epoch", "entries", "saved", "large", "crash")
 _REFERENCE = MARK.encode()
 _Last = TypeVar("_Last", bound=Entry)
 
