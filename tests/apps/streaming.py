@@ -6,6 +6,7 @@ import time
 
 import headrace
 from headrace import current_step
+from tests.support import Ledger, record
 
 app = headrace.App()
 QUICK = headrace.Retry(max_attempts=3, delay=0.05, jitter=0)
@@ -29,6 +30,8 @@ async def act(scripts):
                 step.heartbeat(progress=arguments[0])
             case "sleep":
                 await asyncio.sleep(arguments[0])
+            case "gate":
+                await Ledger().wait_at_gate_async(arguments[0])
             case "suspend":
                 while not step.stopping:
                     await asyncio.sleep(0.05)
@@ -103,6 +106,41 @@ def flood(threads, each, size):
 @app.workflow
 async def flooding(ctx, arguments):
     await ctx.step(flood, *arguments)
+
+
+@app.step(heartbeat_timeout=2)
+def pour():
+    """Writes 5 MB once its gate opens, and records how far it got if it is held for four seconds."""
+    step, written, done = current_step(), [], threading.Event()
+    out = step.stream("out")
+    record("opened")
+    while not Ledger().is_open("pour"):
+        step.heartbeat()
+        time.sleep(0.05)
+    threading.Thread(target=lambda: done.wait(4) or record("held", written=len(written))).start()
+    for number in range(50):
+        written.append(out.write([number, "x" * 100_000]))
+    done.set()
+    return step.execution
+
+
+@app.workflow
+async def pouring(ctx):
+    return await ctx.step(pour)
+
+
+@app.step
+def gather(name):
+    step = current_step()
+    with headrace.Client() as client:
+        return kept(client.run(step.run_id, workspace=step.workspace).stream(name))
+
+
+@app.workflow
+async def piping(ctx):
+    """The reader is called first, and the writer fails once."""
+    scripts = [[["write", "out", "void"], ["fail"]], [["write", "out", "kept"], ["close", "out"]]]
+    return (await ctx.all(ctx.step(gather, "out"), ctx.step(act, scripts)))[0]
 
 
 def kept(chunks):

@@ -1,12 +1,16 @@
 """Streams, on the kit."""
 
 import asyncio
+import sys
 from datetime import timedelta
 
 import pytest
+from msgspec import Raw
 
 import headrace
 from headrace import current_step
+from headrace.cli import run_stream
+from headrace.model.streams import Chunk
 from headrace.store.schema import STREAMS
 from headrace.testing import Kit
 from headrace.testing.virtual_loop import Stalled
@@ -206,9 +210,10 @@ def test_steps_read_each_others_streams_as_they_are_written():
     @app.workflow
     async def pipeline(ctx, _=None):
         script = [["write", "a", 1], ["sleep", 3600], ["write", "a", 2], ["close", "a"]]
-        await ctx.all(ctx.step(streaming.act, [script]), ctx.step(double, "a", "b"), ctx.step(double, "b", "c"))
+        await ctx.all(ctx.step(double, "b", "c"), ctx.step(double, "a", "b"), ctx.step(streaming.act, [script]))
 
-    with Kit(app) as kit:
+    # The readers begin first, and outnumber the slots.
+    with Kit(app, max_in_flight=1) as kit:
         assert told(kit.client.start(pipeline).stream("c")) == [4, 8]
 
 
@@ -322,3 +327,13 @@ def test_a_run_that_writes_nothing_never_touches_the_log(kit, monkeypatch):
     assert run.describe().status == "UNKNOWN"
     assert "journal" in touched
     assert STREAMS not in touched
+
+
+def test_a_terminal_gets_chunks_as_text_and_never_as_controls(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    values = [Raw(b'"a\\u001b[2J\\nb"'), b"\xff\x07", Raw(b"[1]"), Raw(b'"c"')]
+    chunks = [Chunk(str(place), value, "act#1") for place, value in enumerate(values)]
+    run_stream._print_values(iter([chunks, [Chunk("9", None, "act#1", True, "0")]]))
+    printed = capsys.readouterr()
+    assert printed.out == "a\\x1b[2J\nb\\xff\\x07\n[1]\nc\n"
+    assert "act#1 is executing again" in printed.err

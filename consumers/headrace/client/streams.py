@@ -14,6 +14,7 @@ from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import BadInput, Code, RunFailed
 from headrace.model.streams import Chunk, Reset, page_of
 from headrace.plumbing.batching import BatchedEach, UnsupervisedTasks
+from headrace.sdk.steps import note_stream_reader
 from headrace.store.schema import grouped
 from headrace.store.store import Store
 
@@ -75,6 +76,7 @@ class StreamReader:
         self._outline: _Outline | None = None
         self._began = 0.0
         self._behind = self._ended = self.has_given = False
+        note_stream_reader(key)
 
     async def open(self) -> None:
         """Find where to begin. Raises BadInput if the run has no such chunk as `after`. Calling it is optional."""

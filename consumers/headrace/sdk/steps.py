@@ -255,6 +255,12 @@ def current_step() -> StepInfo:
     return step
 
 
+def note_stream_reader(run_key: str) -> None:
+    """Tell the worker, if a step of its is the caller, that the step is about to wait for that run's stream."""
+    if (note := getattr(running_step.get(), "note_reading", None)) is not None:
+        note(run_key)
+
+
 def current_chain() -> tuple[str, ...]:
     """The cause of whatever the running step starts; empty outside a step."""
     step = running_step.get()

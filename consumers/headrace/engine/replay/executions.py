@@ -33,8 +33,7 @@ def count_crashes(generation: Generation, crashes: Sequence[int], now: int) -> l
 
     Until there is another entry, the next owner counts the same again. So these facts need no write of their own.
     """
-    in_flight = generation.summary.in_flight
-    steps = [call for call in generation.open.values() if isinstance(call, StepCall) and in_flight in (None, call.key)]
+    steps = [call for call in generation.open.values() if isinstance(call, StepCall)]
     counts = ((call, sum(call.not_before <= noticed for noticed in crashes)) for call in steps)
     return [count_unfinished(call, count, now) for call, count in counts if count]
 

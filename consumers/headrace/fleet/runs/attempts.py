@@ -51,6 +51,8 @@ class Owner(Protocol):
     def open_output(self, generation: int) -> RunOutput:
         """Its `output`, made if need be. It is called on the step's thread, with the lock held."""
 
+    def advance(self) -> None: ...
+
     def may_start_steps(self) -> bool:
         """Whether a step may start now. It is asked again on the step's own thread, at the last moment."""
 
@@ -81,6 +83,7 @@ class StepAttempt:
         "call",
         "cancelled",
         "progress",
+        "reads_own_run",
         "started",
         "suspended",
         "workspace",
@@ -92,7 +95,7 @@ class StepAttempt:
         self.attempt = call.attempt
         self.workspace = run.head.workspace
         self._starts = 0
-        self.cancelled = self.suspended = self._returned = False
+        self.cancelled = self.suspended = self._returned = self.reads_own_run = False
         self._output: StepOutput | None = None
         self.progress: bytes | None = None
         self._beat_at = self._deadline = 0.0
@@ -164,6 +167,17 @@ class StepAttempt:
         self._beat_at = self._run.env.monotonic()
         if progress is not None:
             self.progress = encode_progress(progress)
+
+    def note_reading(self, run_key: str) -> None:
+        """A step that waits for its own run's stream must not keep the step that writes it from starting."""
+        if run_key == self.head.key and not self.reads_own_run:
+            self.reads_own_run, tasks = True, self._run.env.tasks
+            tasks.loop.call_soon_threadsafe(tasks.guarded, self._make_room, context=Context())
+
+    def _make_room(self) -> None:
+        if self._task is not None:
+            self._run.lane.slots.end(self)
+        self._run.advance()
 
     def _own_output(self) -> StepOutput:
         if self._output is not None:

@@ -26,8 +26,12 @@ class RunSteps:
         self._one_gone: asyncio.Event | None = None
 
     def announce_next(self) -> StepCall | None:
-        """In quarantine, choose the one step that may execute next. None while the last is still at work."""
-        if self.attempts or (self._announced is not None and self._announced.is_wanted):
+        """In quarantine, choose the one step that may execute next. None while the last is still at work.
+
+        One that reads its own run's stream does not count, since it may be waiting for the next.
+        """
+        is_at_work = any(attempt.cancelled or not attempt.reads_own_run for attempt in self.attempts.values())
+        if is_at_work or (self._announced is not None and self._announced.is_wanted):
             return None
         self._announced = next((call for call in self.ready if call.is_wanted), None)
         return self._announced
