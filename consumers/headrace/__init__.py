@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from headrace.sdk.context import Context
     from headrace.sdk.entities import Entity, query, signal, update
     from headrace.sdk.failures import FailedRun
+    from headrace.sdk.groups import Batch, Debounce
     from headrace.sdk.locks import Lock
     from headrace.sdk.schedules import Cron, Every
     from headrace.sdk.steps import Retry, StepInfo, current_step
@@ -44,6 +45,7 @@ __all__ = [
     "AsyncClient",
     "AsyncRun",
     "BadInput",
+    "Batch",
     "Callback",
     "Cancelled",
     "Chunk",
@@ -51,6 +53,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "Cron",
+    "Debounce",
     "Entity",
     "Every",
     "FailedRun",
@@ -116,6 +119,7 @@ _HOMES = {
     "sdk.context": ("Context",),
     "sdk.entities": ("Entity", "query", "signal", "update"),
     "sdk.failures": ("FailedRun",),
+    "sdk.groups": ("Batch", "Debounce"),
     "sdk.locks": ("Lock",),
     "sdk.schedules": ("Cron", "Every"),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),

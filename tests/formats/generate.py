@@ -21,6 +21,7 @@ from headrace.stack.native import throwaway_stack
 from tests.formats import fixture
 from tests.formats.app import WITHOUT_LATE
 from tests.formats.fixture import shortcut_forms
+from tests.formats.group_forms import leave_starts_in_groups
 from tests.formats.hook_forms import leave_a_hook
 from tests.formats.signal_forms import signal_forms, use_the_signal_forms
 from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
@@ -184,6 +185,7 @@ FIXTURES = {
     "format-1-erased": leave_tombstones_and_a_rule,
     "format-1-hooks": leave_a_hook,
     "format-1-large": leave_a_large_value,
+    "format-1-merged": leave_starts_in_groups,
     "format-1-stream-urls": leave_a_stream_url,
 }
 

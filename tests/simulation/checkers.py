@@ -142,4 +142,4 @@ def _is_accounted_for(head):
     if status == "WAITING":
         reason = head.get("waiting_for")
         return bool(reason) and ("due" in head or "parked" in head or not _TIMED_WAIT.search(reason))
-    return status != "NOT_STARTED" or "hold" in head
+    return status != "NOT_STARTED" or "hold" in head or "look" in head

@@ -13,6 +13,7 @@ from rich.console import Console
 from headrace.cli.common import ConfigOption, JsonOption, format_table, print_json, print_note, run, settings
 from headrace.cli.operating import AnyWorkspaceOption, Session, age, seconds, session
 from headrace.model.errors import Unavailable
+from headrace.model.topics import MAIN
 from headrace.operations.backlog import Backlog
 
 app = typer.Typer()
@@ -75,6 +76,9 @@ def _rows(backlog: Backlog) -> list[dict[str, object]]:
         if lane.held or lane.due:
             own = own or [{"topic": lane.topic, "partition": None, "lag": 0, "oldest_seconds": None, "owner": None}]
             own[0] |= {"held": lane.held, "due": lane.due}
+        if lane.lane == MAIN and any(backlog.waiting.values()):
+            own = own or [{"topic": lane.topic, "partition": None, "lag": 0, "held": 0, "due": 0}]
+            own[0]["waiting"] = backlog.waiting
         rows += own
     return rows
 
@@ -106,6 +110,8 @@ def _partition_table(backlog: Backlog, *, only_behind: bool) -> str:
 
 def _totals(backlog: Backlog) -> str:
     totals = f"LAG {backlog.lag:,}, HELD {backlog.held:,}, DUE {backlog.due:,}, parked {backlog.parked:,}"
+    if waiting := [f"{reason} {count:,}" for reason, count in backlog.waiting.items() if count]:
+        totals += f"; waiting: {', '.join(waiting)}"
     if backlog.capped:
         totals += " (counts stop at two million)"
     if backlog.oldest_held_seconds is not None:

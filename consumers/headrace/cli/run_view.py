@@ -18,10 +18,16 @@ _BAR = 24
 _CHARACTERS_SHOWN = 500
 _VALUE_SHOWN = 80
 _TRACEBACKS_SHOWN = 3
-_TITLES = {"retries": "operator retries", "origin_step": "forked at", "rerun_ids": "forks and restarts"}
+_TITLES = {
+    "merged": "starts merged into it",
+    "retries": "operator retries",
+    "origin_step": "forked at",
+    "rerun_ids": "forks and restarts",
+}
 
 
 def summary(run: RunDescription) -> dict[str, object]:
+    into = run.merged_into and f"into {run.merged_into}"
     return {
         "workspace": run.workspace,
         "run_id": run.run_id,
@@ -29,7 +35,7 @@ def summary(run: RunDescription) -> dict[str, object]:
         "status": run.status,
         "created": when(run.created),
         "took": age((run.ended - run.created).total_seconds()) if run.created and run.ended else None,
-        "detail": _short(_failure(run.error) if run.error else run.waiting_for or run.phase),
+        "detail": _short(_failure(run.error) if run.error else run.waiting_for or run.phase or into),
     }
 
 
@@ -39,6 +45,7 @@ def print_detail(detail: RunDetail) -> None:
     shown |= {
         "attempt": None,
         "retries": run.retries or None,
+        "merged": run.merged or None,
         "error": run.error and _failure(run.error),
         "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
         "awaits_signals": ", ".join(run.awaits_signals),

@@ -106,6 +106,13 @@ class AsyncClient:
     ) -> AsyncRun[Result]: ...
     @overload
     async def start(
+        self,
+        workflow: Callable[[Context, list[Input]], Awaitable[Result]],
+        input: Input,
+        **options: Unpack[StartOptions],
+    ) -> AsyncRun[Result]: ...
+    @overload
+    async def start(
         self, workflow: str | type[Entity], input: Any = None, **options: Unpack[StartOptions]
     ) -> AsyncRun[Any]: ...
     async def start(
@@ -148,6 +155,7 @@ class AsyncClient:
     async def start_many(
         self,
         workflow: Callable[[Context, Input], Awaitable[Result]]
+        | Callable[[Context, list[Input]], Awaitable[Result]]
         | Callable[[Context], Awaitable[Result]]
         | str
         | type[Entity],
@@ -194,7 +202,7 @@ class AsyncClient:
 
 def _start(expected: Expected, input: Any, workspace: str, run_id: str, cause: tuple[str, ...]) -> Start:
     payloads.check_name(run_id, "run_id")
-    data = encode(input, "the input", expected.definition.codecs[0] if expected.definition else None)
+    data = encode(input, "the input", expected.definition.start_codec if expected.definition else None)
     types = payloads.types_of(data)
     return Start(workspace=workspace, workflow=expected.name, run_id=run_id, input=Raw(data), cause=cause, types=types)
 

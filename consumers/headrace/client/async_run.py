@@ -75,21 +75,27 @@ class AsyncRun(Generic[Result]):
         return self.run_id
 
     async def result(self, timeout: Duration | None = None) -> Result:
-        """Wait for the run to end, and return its result.
+        """Wait for the run to end, and return its result. A merged start gives that of the run which took its place.
 
         Raises RunFailed if it failed or was cancelled, or its id is another workflow's; and TimeoutError if it has not
         ended in time.
         """
-        connection, key = self._connection, self._key
+        connection, run = self._connection, self
         try:
             async with _within(timeout, f"run {self.run_id} has not ended"):
                 while True:
-                    await connection.waiters.ended(key)
-                    if (ending := await connection.endings.of(key))[:3] != _NOT_ENDED:
+                    await connection.waiters.ended(run._key)
+                    if (ending := await connection.endings.of(run._key)).merged_into:
+                        run = run._beside(ending.merged_into)
+                    elif ending[:3] != _NOT_ENDED:
                         break
         except TimeoutError as late:
             # On a busy machine the time may have run out before the first look.
-            ending = await self._last_look(late)
+            run, ending = await run._last_look(late)
+        return await run._result_of(ending)
+
+    async def _result_of(self, ending: RunEnding) -> Result:
+        connection = self._connection
         self._check_workflow(ending)
         if ending.result is not None:
             definition = self._expected and self._expected.definition
@@ -103,7 +109,7 @@ class AsyncRun(Generic[Result]):
             raise RunFailed(Code.WORKSPACE_CLOSED, str(closed_error(self.workspace)))
         raise RunFailed(Code.RUN_NOT_FOUND, f"Run {self.run_id} has passed its retention, or has been deleted")
 
-    async def _last_look(self, late: TimeoutError) -> RunEnding:
+    async def _last_look(self, late: TimeoutError) -> tuple["AsyncRun[Result]", RunEnding]:
         try:
             ending = await asyncio.wait_for(self._connection.endings.of(self._key), _LAST_LOOK_SECONDS)
         except KeyMissing:
@@ -111,9 +117,14 @@ class AsyncRun(Generic[Result]):
         except (TimeoutError, Unavailable):
             raise late from None
         self._check_workflow(ending)
+        if ending.merged_into:
+            return await self._beside(ending.merged_into)._last_look(late)
         if ending.result is not None or ending.error is not None:
-            return ending
+            return self, ending
         raise late
+
+    def _beside(self, run_id: str) -> "AsyncRun[Result]":
+        return AsyncRun(self._connection, self.workspace, run_id, self._expected)
 
     def _check_workflow(self, ending: RunEnding) -> None:
         if self._expected and ending.workflow not in (None, self._expected.name):
@@ -211,7 +222,7 @@ class AsyncRun(Generic[Result]):
         reuse may have been compensated, and BadInput if the run has no such call.
         """
         rerun = await repair.fork(self._connection, await self._head(), from_step, run_id)
-        return AsyncRun(self._connection, self.workspace, rerun.run_id, self._expected)
+        return self._beside(rerun.run_id)
 
     async def restart(self, *, input: Any = SAME_INPUT, run_id: str | None = None) -> "AsyncRun[Result]":
         """Start a new run of the same workflow, which reuses nothing.
@@ -221,11 +232,13 @@ class AsyncRun(Generic[Result]):
         head = await self._head()
         data = None if input is SAME_INPUT else encode(input, "the input", self._input_codec(head))
         rerun = await repair.restart(self._connection, head, data, run_id)
-        return AsyncRun(self._connection, self.workspace, rerun.run_id, self._expected)
+        return self._beside(rerun.run_id)
 
     def _input_codec(self, head: Head) -> Codec | None:
         definition = self._expected and self._expected.definition
-        return definition.codecs[0] if definition and definition.name == head.workflow else None
+        if not definition or definition.name != head.workflow:
+            return None
+        return definition.start_codec if head.joins else definition.codecs[0]
 
     async def delete(self) -> int:
         """Remove a finished run and the children that it awaited, and return how many. Its id stays taken for a time.

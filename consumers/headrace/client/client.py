@@ -114,6 +114,13 @@ class Client(Blocking):
         self, workflow: Callable[[Context, Input], Awaitable[Result]], input: Input, **options: Unpack[StartOptions]
     ) -> Run[Result]: ...
     @overload
+    def start(
+        self,
+        workflow: Callable[[Context, list[Input]], Awaitable[Result]],
+        input: Input,
+        **options: Unpack[StartOptions],
+    ) -> Run[Result]: ...
+    @overload
     def start(self, workflow: str | type[Entity], input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     def start(self, workflow: Any, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
         """Start a run, and return its handle once Kafka has the start. A run id that exists starts nothing."""
@@ -122,6 +129,7 @@ class Client(Blocking):
     def start_many(
         self,
         workflow: Callable[[Context, Input], Awaitable[Result]]
+        | Callable[[Context, list[Input]], Awaitable[Result]]
         | Callable[[Context], Awaitable[Result]]
         | str
         | type[Entity],

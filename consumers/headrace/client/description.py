@@ -12,10 +12,15 @@ from headrace.engine.rules.admission import REMEDIES
 from headrace.engine.rules.delivery import is_suspect
 from headrace.model.durations import to_datetime
 from headrace.model.encrypted import HIDDEN, KeyMissing, is_encrypted, shown_text
+from headrace.model.groups import BATCH, DEBOUNCE
 from headrace.model.runs import Failure, Head, Ongoing, Status, without_traceback
 from headrace.model.tags import from_stored
 from headrace.store.store import Store
 
+_IN_A_GROUP: dict[str | None, str] = {
+    DEBOUNCE: "its debounce: a run starts once its key is quiet, or after max_wait",
+    BATCH: "its batch: a run starts once that is full, or after max_wait",
+}
 _RERUNS_LISTED = 100
 _LAST_MS = 253_402_300_799_000
 
@@ -53,6 +58,9 @@ class RunDescription:
     # The run that it is a fork or a restart of and, for a fork, the call that it was forked at.
     origin_id: str | None = None
     origin_step: str | None = None
+    # For a MERGED start, the run that took its place; and for that run, how many starts it took.
+    merged_into: str | None = None
+    merged: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def describe(head: Head) -> RunDescription:
         version=head.version,
         attempt=head.attempt,
         waiting_for=_waiting_for(head),
-        error=head.error,
+        error=None if head.merged_into else head.error,
         owner=head.owner,
         lane=head.lane,
         reason=head.reason,
@@ -88,13 +96,17 @@ def describe(head: Head) -> RunDescription:
         parent_id=head.parent,
         retries=head.retries,
         created=as_datetime(head.created),
-        due=None if head.status.finished else as_datetime(head.due),
+        due=None
+        if head.status.finished
+        else as_datetime(head.due or (head.not_before if head.look and not head.group else None)),
         ended=as_datetime(head.ended),
         tags=from_stored(head.tags),
         delivery=head.attempt,
         awaits_signals=ongoing.awaits if ongoing else (),
         origin_id=head.origin,
         origin_step=head.origin_step,
+        merged_into=head.merged_into,
+        merged=head.merged,
     )
 
 
@@ -131,10 +143,12 @@ async def _traced_error(store: Store, head: Head) -> Failure | None:
             ending = await store.journal.ending(head.key)
             if ending and ending.failure and without_traceback(ending.failure) == head.error:
                 return ending.failure
-    return head.error
+    return None if head.merged_into else head.error
 
 
 def _waiting_for(head: Head) -> str | None:
+    if head.look is not None:
+        return _IN_A_GROUP.get(head.reason) or ("its start time" if head.not_before else f"the key of its {head.joins}")
     if head.status is Status.NOT_STARTED:
         return f"release: {REMEDIES.get(head.reason or '', head.reason)}"
     if head.status is Status.ENQUEUED:

@@ -15,7 +15,7 @@ from headrace.store.database import Document
 from headrace.store.schema import check_format
 from headrace.store.store import Store
 
-_FIELDS = ("v", "error", "last", "expiring", "workflow", "ended")
+_FIELDS = ("v", "error", "last", "expiring", "workflow", "ended", "merged_into")
 _AT_ONCE = 500
 
 
@@ -26,6 +26,7 @@ class RunEnding(NamedTuple):
     error: Failure | None = None
     expired: bool = False
     workflow: str | None = None
+    merged_into: str | None = None
 
 
 class RunEndings:
@@ -39,6 +40,8 @@ class RunEndings:
             return RunEnding(expired=True)
         check_format(head)
         ending = RunEnding(expired="expiring" in head, workflow=head.get("workflow") or None)
+        if "merged_into" in head:
+            return ending._replace(merged_into=head["merged_into"])
         if "error" in head:
             return ending._replace(error=msgspec.convert(head["error"], Failure))
         if ended is not None and ended.status is Status.COMPLETED and "ended" in head:

@@ -43,6 +43,8 @@ async def fork(connection: Connection, head: Head, from_step: str, run_id: str |
     """Start a run that reuses this one's results from before that call. Raises Refused, with the reason, if unsafe."""
     store = connection.store
     await connection.require(Feature.RERUNS)
+    if head.merged_into:
+        raise _cannot_fork(head, f"run {head.merged_into} took its place; fork that")
     await store.database.sync_clock()
     head, journal = await _read_journal(store, head)
     points = fork_points(head, journal)

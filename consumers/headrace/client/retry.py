@@ -21,6 +21,8 @@ def why_not(head: Head, ending: Ended | None) -> str | None:
         return f"it is {head.status}, and only a FAILED run can be retried"
     if head.expiring:
         return "it has passed its retention and is being removed"
+    if head.joins:
+        return f"it never reached its {head.joins}; restart it"
     if head.awaited:
         return f"it is an awaited child; retry its parent, {head.parent}"
     return ending.no_retry if ending else None

@@ -22,7 +22,7 @@ from headrace.client.retry import retry_all
 from headrace.client.run_detail import RunDetail, read_detail
 from headrace.model.errors import Code
 from headrace.model.messages import DEFAULT_WORKSPACE, Cancel
-from headrace.model.runs import FINISHED, OPEN, Failure, Head, Status, order_at
+from headrace.model.runs import ENDINGS, OPEN, Failure, Head, Status, order_at
 from headrace.model.topics import CONTROL
 from headrace.store.listing import Listing
 from headrace.store.selection import STORED, Selection
@@ -35,7 +35,7 @@ _APPLIES_TO: dict[Change | None, Sequence[Status]] = {
     None: STORED,
     "cancel": OPEN,
     "retry": (Status.FAILED,),
-    "restart": FINISHED,
+    "restart": ENDINGS,
 }
 
 
@@ -79,7 +79,9 @@ class RunOperations:
         """Cancel the matching runs. Held ones have ended when it returns; for the others, Kafka has the request."""
         connection, result = self._connection, BulkResult()
         async for heads in walk(connection, where.selection(_APPLIES_TO["cancel"], bound)):
-            ended = await cancel_held(connection, [head for head in heads if head.hold], _CANCELLED)
+            ended = await cancel_held(
+                connection, [head for head in heads if head.status is Status.NOT_STARTED], _CANCELLED
+            )
             cancels = [
                 Cancel(workspace=head.workspace, run_id=head.run_id, force=force, id=new_id())
                 for head in heads

@@ -121,7 +121,9 @@ class _Teller:
             if head.attempt > 1 and head.left != head.epoch:
                 # No claim has recorded it yet.
                 self._crash(since, head.attempt, "")
-            self._queued("for its release" if head.hold else "for a worker", since, None)
+            self._queued(
+                f"for its {head.joins or 'release'}" if head.hold or head.joins else "for a worker", since, None
+            )
 
     def tell_refused(self, signal: Glance) -> None:
         if (dedupe_id := f"{signal.kind}:{signal.id}") not in self._messages:

@@ -74,11 +74,13 @@ class Exporter:
 
     async def _read_mongo(self) -> list[Metric]:
         stored = await read_stored(self._connection)
+        waiting = await self._connection.counts.waiting()
         held = {"throttled": stored.throttled, "paused": stored.paused}
         return [
             _gauge("due", "Runs that are ready and not yet sent", ["lane"], _keyed(stored.due)),
             _gauge("held", "Runs that are held", ["reason"], _keyed(held)),
             _gauge("oldest_held_seconds", "The oldest held run's age", ["reason"], _keyed(stored.oldest_held_seconds)),
+            _gauge("waiting", "Starts and steps that wait in a control on bursts", ["reason"], _keyed(waiting)),
             _gauge("parked", "Runs parked for missing or changed code", [], {(): sum(stored.parked.values())}),
         ]
 

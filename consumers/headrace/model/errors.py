@@ -40,6 +40,8 @@ class Code(StrEnum):
     KEY_MISSING = "KEY_MISSING"
     WORKSPACE_CLOSED = "WORKSPACE_CLOSED"
     VALUE_MISSING = "VALUE_MISSING"
+    KEY_FAILED = "KEY_FAILED"
+    MERGED = "MERGED"
 
 
 class HeadraceError(Exception):

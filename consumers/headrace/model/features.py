@@ -32,6 +32,8 @@ class Feature(StrEnum):
     HOOKS = "hooks"
     # A reference in place of a value that is stored apart.
     LARGE_VALUES = "large-values"
+    # Starts that wait in a debounce or a batch, or have been merged into another run.
+    MERGED_STARTS = "merged-starts"
 
 
 FEATURES = frozenset(Feature)

@@ -25,13 +25,16 @@ class Status(StrEnum):
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     CANCELLED = "CANCELLED"
+    # A start that a debounce or a batch has passed on to another run.
+    MERGED = "MERGED"
 
     @property
     def finished(self) -> bool:
         return self in FINISHED
 
 
-FINISHED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+ENDINGS = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+FINISHED = (*ENDINGS, Status.MERGED)
 OPEN = (Status.NOT_STARTED, Status.ENQUEUED, Status.RUNNING, Status.WAITING)
 
 
@@ -140,6 +143,15 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     hold: str | None = None
     # Why it was held or redirected.
     reason: str | None = None
+    # The control that this start goes through, if any. Its input is then not a run's, and it never has an owner.
+    joins: str | None = None
+    # While it waits there: its group's name, when it joined that, and when a worker must look at it.
+    group: str | None = None
+    arrived: int | None = None
+    look: int | None = None
+    # The id of the run that took its place, and in that run's head how many it took.
+    merged_into: str | None = None
+    merged: int = 0
     waiting_for: str | None = None
     parked: Parked | None = None
     not_before: int | None = None

@@ -20,6 +20,8 @@ class StoredBacklog:
     parked: int
     # A count stopped at two million.
     capped: bool
+    # What waits in debounces, batches and limits on steps, by reason.
+    waiting: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Backlog:
     capped: bool
     # Those whose heartbeat is not late. With none, nothing that waits will move.
     workers: int
+    # What waits in debounces, batches and limits on steps, by reason.
+    waiting: dict[str, int]
 
 
 class BacklogOperations:
@@ -77,7 +81,17 @@ class BacklogOperations:
                 )
             )
         lag, due = sum(lane.lag for lane in lanes), sum(stored.due.values())
-        return Backlog(lanes, lag, stored.held, due, stored.parked, stored.oldest_held_seconds, stored.capped, workers)
+        return Backlog(
+            lanes,
+            lag,
+            stored.held,
+            due,
+            stored.parked,
+            stored.oldest_held_seconds,
+            stored.capped,
+            workers,
+            stored.waiting,
+        )
 
     async def stored(self, workspace: str | None = None) -> StoredBacklog:
         """Measure the part of the backlog that is in MongoDB. It works while Kafka is down."""
@@ -90,7 +104,7 @@ class BacklogOperations:
         due = dict(zip(topics.RUN_LANES, by_lane, strict=True))
         first = await counts.kept(("first held", workspace), lambda: self._first_held(workspace), lambda _: held)
         age = seconds_since(first, store.now())
-        return StoredBacklog(held, age, due, parked, capped=CAP in (held, parked, *by_lane))
+        return StoredBacklog(held, age, due, parked, CAP in (held, parked, *by_lane), await counts.waiting(workspace))
 
     async def _first_held(self, workspace: str | None) -> int | None:
         held = self._connection.store.held

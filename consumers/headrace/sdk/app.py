@@ -11,6 +11,7 @@ from headrace.model.errors import ConfigError
 from headrace.model.payloads import check_name
 from headrace.sdk.codec import Codec
 from headrace.sdk.entities import Entity, EntityShape
+from headrace.sdk.groups import Batch, Debounce
 from headrace.sdk.hooks import Hook, hook_of
 from headrace.sdk.locks import Lock
 from headrace.sdk.schedules import Schedule
@@ -46,6 +47,8 @@ class WorkflowDefinition:
     is_entity: bool = False
     on_failure: OnFailure = None
     tags: TagsFunction | None = None
+    debounce: Debounce | None = None
+    batch: Batch | None = None
 
     @cached_property
     def signature(self) -> Signature:
@@ -55,6 +58,15 @@ class WorkflowDefinition:
     def codecs(self) -> tuple[Codec | None, Codec]:
         """Those of its input and its result. An entity's input may be its first state, which has no one hint."""
         return (None, self.shape.result) if self.is_entity else (self.signature.input, self.signature.result)
+
+    @cached_property
+    def item(self) -> Codec:
+        """That of one start's input, which for a batch is an item of its run's."""
+        return self.signature.item if self.batch else self.signature.input
+
+    @property
+    def start_codec(self) -> Codec | None:
+        return None if self.is_entity else self.item
 
     @cached_property
     def shape(self) -> EntityShape:
@@ -218,6 +230,8 @@ class App:
         schedule: Schedule | Sequence[Schedule] | None = None,
         on_failure: OnFailure = None,
         tags: TagsFunction | None = None,
+        debounce: Debounce | None = None,
+        batch: Batch | None = None,
     ) -> Callable[[_Workflow], _Workflow]: ...
     def workflow(
         self,
@@ -234,10 +248,13 @@ class App:
         schedule: Schedule | Sequence[Schedule] | None = None,
         on_failure: OnFailure = None,
         tags: TagsFunction | None = None,
+        debounce: Debounce | None = None,
+        batch: Batch | None = None,
     ) -> Any:
         """Make an `async def` that takes `ctx`, and at most one input, a workflow.
 
         `tags` is given each run's input when the run begins, and returns tags for it.
+        With `batch`, the input is a list.
         """
 
         def register(function: _Workflow) -> _Workflow:
@@ -247,9 +264,13 @@ class App:
             check_arity(function, ("ctx",), what)
             if tags is not None and (not callable(tags) or inspect.iscoroutinefunction(tags)):
                 raise ConfigError(f"{what}: tags= takes a plain function of the input, such as lambda order: {{...}}")
+            for option, given, kind in (("debounce", debounce, Debounce), ("batch", batch, Batch)):
+                if given is not None and not isinstance(given, kind):
+                    raise ConfigError(f"{what}: {option}= takes a headrace.{kind.__name__}(...)")
             definition = self._add(function, name, version, slow, rate, deadline)
             definition.lock, definition.triggers, definition.schedules = lock, _several(trigger), _several(schedule)
             definition.on_failure, definition.tags = on_failure, tags
+            definition.debounce, definition.batch = debounce, batch
             return function
 
         return register if function is None else register(function)

@@ -26,6 +26,7 @@ class Catalog:
         self.hooks = tuple(hook for each in apps for hook in each._hooks)
         self.versions = app._all_workflows()
         self.newest = {name: versions[max(versions)] for name, versions in self.versions.items()}
+        self.grouped = {name for name, each in self.newest.items() if each.debounce or each.batch}
         self._root_handler = self._handler(app.on_failure)
         self._handlers: dict[WorkflowDefinition, str | None] = {}
         for each, outer in apps.items():
@@ -35,7 +36,7 @@ class Catalog:
         for step in self.steps:
             step.prepare()
         for definition in self._handlers:
-            _ = definition.shape if definition.is_entity else definition.signature
+            _ = definition.shape if definition.is_entity else definition.item
             _check_decorators(definition)
         _note_namesakes(self.steps)
 
@@ -60,6 +61,8 @@ class Catalog:
             raise ConfigError(f"on_failure: {error}") from None
         if name not in self.newest or self.newest[name].is_entity:
             raise ConfigError(f"on_failure names {name}, which is not one of the app's workflows")
+        if name in self.grouped:
+            raise ConfigError(f"on_failure names {name}, which has debounce= or batch=; reports of failures skip those")
         for each in self.versions[name].values():
             each.signature = Signature(each.code, 1, f"workflow {name}", FailedRun)
         return name

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import msgspec
@@ -84,12 +84,24 @@ class Signature:
     def __init__(self, function: Callable[..., Any], skip: int, what: str, usual_input: Any = UNHINTED) -> None:
         parameters = parameters_of(function)
         self._parameter = parameters[skip] if len(parameters) > skip else None
+        self._what = what
         name = self._parameter.name if self._parameter else ""
         hints = hints_of(function, (name, "return"))
         self._is_optional = self._parameter is not None and self._parameter.default is not inspect.Parameter.empty
         self.takes_input = self._parameter is not None
-        self.input = Codec(hints.get(name, usual_input), f"the input of {what}").for_storing()
+        self._input_hint = hints.get(name, usual_input)
+        self.input = Codec(self._input_hint, f"the input of {what}").for_storing()
         self.result = Codec(hints.get("return", UNHINTED), f"the result of {what}", Code.INVALID_RESULT).for_storing()
+
+    @functools.cached_property
+    def item(self) -> Codec:
+        """The codec of one item of its input, which must be a list."""
+        hint = self._input_hint
+        if typing.get_origin(hint) is typing.Annotated:
+            hint = typing.get_args(hint)[0]
+        if not self.takes_input or (typing.get_origin(hint) or hint) not in (UNHINTED, Any, list, Sequence):
+            raise ConfigError(f"{self._what} has batch=, so it must take a list of inputs, as in `orders: list[Order]`")
+        return Codec((*typing.get_args(hint), hint if hint is UNHINTED else Any)[0], f"the input of {self._what}")
 
     @property
     def takes_none(self) -> bool:

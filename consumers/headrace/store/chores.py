@@ -2,8 +2,10 @@
 
 from enum import StrEnum
 
+from headrace.model.groups import UNGROUPED
 from headrace.store.database import Database, Probe
-from headrace.store.schema import ANY_NAME, LOCKS, MAIL, RUNS
+from headrace.store.groups import GROUPED
+from headrace.store.schema import ANY_NAME, CLOSINGS, LOCKS, MAIL, RUNS
 
 
 class Chore(StrEnum):
@@ -12,10 +14,14 @@ class Chore(StrEnum):
     HELD_RUNS = "held_runs"
     DUE_MAIL = "due_mail"
     DUE_LOCKS = "due_locks"
+    DUE_GROUPS = "due_groups"
+    UNGROUPED_STARTS = "ungrouped_starts"
+    ABANDONED_CLOSINGS = "abandoned_closings"
 
 
 async def pending_chores(database: Database, within_ms: int) -> set[str]:
     due = {"due": {"$lte": database.now_ms() + within_ms}}
+    look = {"workspace": ANY_NAME, "look": due["due"]}
     return await database.any_match(
         {
             Chore.DUE_RUNS: Probe(RUNS, {"lane": ANY_NAME, **due}),
@@ -23,5 +29,8 @@ async def pending_chores(database: Database, within_ms: int) -> set[str]:
             Chore.HELD_RUNS: Probe(RUNS, {"hold": ANY_NAME}),
             Chore.DUE_MAIL: Probe(MAIL, due),
             Chore.DUE_LOCKS: Probe(LOCKS, due),
+            Chore.DUE_GROUPS: Probe(RUNS, {"reason": GROUPED, **look}),
+            Chore.UNGROUPED_STARTS: Probe(RUNS, {"reason": UNGROUPED, **look}),
+            Chore.ABANDONED_CLOSINGS: Probe(CLOSINGS, due),
         }
     )

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from headrace.model.errors import HeadraceError
+from headrace.model.groups import BATCH, DEBOUNCE, UNGROUPED
 from headrace.model.runs import Status, escape, order_at
-from headrace.store.database import Database, Document
+from headrace.store.database import Database, Document, is_missing_index
 from headrace.store.schema import ANY_NAME, RUNS, under
 from headrace.store.selection import STORED, index_for
 
@@ -42,6 +44,24 @@ class RunCounts:
     async def held(self, workspace: str | None = None) -> int:
         queues = ANY_NAME if workspace is None else under(escape(workspace))
         return await self._count(("held in", workspace), {"hold": queues}, "held")
+
+    async def waiting(self, workspace: str | None = None) -> dict[str, int]:
+        """All that waits in the controls on bursts, by reason."""
+        return await self.waiting_starts(workspace)
+
+    async def waiting_starts(self, workspace: str | None = None) -> dict[str, int]:
+        """The starts that wait in a debounce or a batch, by reason. Delayed ones have not arrived there yet."""
+        counts = {}
+        for reason in (DEBOUNCE, BATCH, UNGROUPED):
+            look = {"$lte": self._database.now_ms()} if reason == UNGROUPED else {"$gte": 0}
+            where = {"reason": reason, "workspace": workspace or ANY_NAME, "look": look}
+            try:
+                counts[reason] = await self._count((reason, workspace), where, "look")
+            except HeadraceError as error:
+                if not is_missing_index(error):
+                    raise
+                counts[reason] = 0
+        return counts
 
     async def due(self, lane: str, workspace: str | None = None) -> int:
         where = _scope(None, workspace) | {"lane": lane, "due": {"$lte": self._database.now_ms()}}

@@ -57,6 +57,11 @@ class WriteRefused(HeadraceError):
     """The server answered, and repeating the update would not help (a validator, a size limit)."""
 
 
+def is_missing_index(error: HeadraceError) -> bool:
+    """If so, no worker that could store what the index is for has started yet."""
+    return "index is missing" in str(error)
+
+
 class Database(Protocol):
     def now_ms(self) -> int:
         """The server's clock, as of the last `sync_clock` plus the monotonic time since."""

@@ -8,7 +8,7 @@ import msgspec
 from headrace.model.errors import HeadraceError
 from headrace.model.runs import Head, Ongoing, Status, Unclaim
 from headrace.store import transitions
-from headrace.store.database import Database, Document
+from headrace.store.database import Database, Document, is_missing_index
 from headrace.store.decoding import decode
 from headrace.store.large import fill_in
 from headrace.store.names import Names
@@ -160,8 +160,7 @@ class Heads:
         try:
             found = await self._database.find(RUNS, where, fields=("run_id",), sort=sort, limit=limit, index="origin")
         except HeadraceError as error:
-            # No worker that can store one has started yet, and a run must be described all the same.
-            if "index is missing" in str(error):
+            if is_missing_index(error):
                 return []
             raise
         return [document["run_id"] for document in reversed(found) if "run_id" in document]

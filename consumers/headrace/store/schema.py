@@ -69,6 +69,8 @@ RUNS = _collection(
     _index("tagged_in", "workspace", "tags", "order", only_with="tags"),
     _index("awaited", "parent", "workspace", only_with="awaited"),
     _index("origin", "origin", "workspace", "order", only_with="origin"),
+    _index("group", "group", "arrived", "order", only_with="group"),
+    _index("look", "reason", "workspace", "look", only_with="look"),
     sharded=True,
 )
 JOURNAL = _collection("journal", per_run=True)
@@ -86,6 +88,7 @@ STREAM_URLS = _collection(
     "stream_urls", _index("by_digest", "digest"), _index("expires", "expires"), per_run=True, lapses=True
 )
 VALUES = _collection("values", _index("check", "check"), per_run=True)
+CLOSINGS = _collection("closings", _index("due", "due"), sharded=True)
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True

@@ -6,6 +6,7 @@ from headrace.store.due import DueRuns
 from headrace.store.erasures import Erasures
 from headrace.store.expiry import Expiry
 from headrace.store.fork_copies import ForkCopies
+from headrace.store.groups import Groups
 from headrace.store.heads import Heads
 from headrace.store.held import HeldRuns
 from headrace.store.hooks import Hooks
@@ -34,6 +35,7 @@ class Store:
         self.values = LargeValues(database)
         self.due = DueRuns(database)
         self.held = HeldRuns(database)
+        self.groups = Groups(database)
         self.workers = Workers(database)
         self.meters = Meters(database)
         self.controls = Controls(database)

@@ -14,7 +14,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import fields
 
-from headrace.model.runs import FINISHED, OPEN, STORED_FORMAT, Head, Status
+from headrace.model.groups import UNGROUPED
+from headrace.model.runs import ENDINGS, FINISHED, OPEN, STORED_FORMAT, Head, Status
 from headrace.model.topics import ROUTER
 from headrace.store.transition_kinds import BEFORE, GIVEN, IF_GIVEN, Birth, Given, Removal, Transition
 
@@ -49,9 +50,60 @@ HOLD = Birth(
     sets={"hold": GIVEN, "reason": GIVEN},
 )
 REFUSE = Birth(
-    "The start is over a hard limit or the delivery cap, or its workflow is disabled.",
+    "The start is over a hard limit or the delivery cap, its workflow is disabled, or it fits no group.",
     after=(FAILED, CANCELLED),
     sets={"error": GIVEN, "ended": GIVEN, "reason": IF_GIVEN},
+)
+GROUP = Birth(
+    "The start waits in a debounce or a batch.",
+    after=(NOT_STARTED,),
+    sets={"reason": GIVEN, "look": GIVEN, "group": IF_GIVEN, "arrived": IF_GIVEN, "size": IF_GIVEN},
+)
+MERGE_AT_ONCE = Birth(
+    "The start is in a batch that is full already.",
+    after=(Status.MERGED,),
+    sets={"merged_into": GIVEN, "error": GIVEN, "ended": GIVEN},
+)
+
+# In a debounce or a batch.
+
+_UNGROUPED = {"_id": _LISTED, "status": BEFORE, "reason": UNGROUPED}
+_OF_A_GROUP = ("group", "arrived", "look")
+
+JOIN_GROUP = Transition(
+    "A start that had no group has reached its time, and its key function has answered.",
+    before=(NOT_STARTED,),
+    guard=_UNGROUPED,
+    sets=dict.fromkeys(("reason", "size", *_OF_A_GROUP), GIVEN),
+)
+REFUSE_UNGROUPED = Transition(
+    "Its key function has failed, or its input has the wrong type.",
+    before=(NOT_STARTED,),
+    after=(FAILED,),
+    guard=_UNGROUPED,
+    sets={"error": GIVEN, "ended": NOW},
+    unsets=("look", "reason"),
+)
+PUT_OFF = Transition(
+    "The start must wait longer: its burst goes on, or this worker lacks its workflow.",
+    before=(NOT_STARTED,),
+    guard={"_id": _LISTED, "look": {"$exists": True}},
+    sets={"look": GIVEN},
+)
+PUT_OFF_GROUP = Transition(
+    "The burst goes on, and later starts of it will bring the next look.",
+    before=(NOT_STARTED,),
+    guard={"group": GIVEN, "arrived": {"$lte": Given("by")}, "look": {"$lt": Given("look")}},
+    sets={"look": GIVEN},
+    index="group",
+)
+MERGE = Transition(
+    "The group closes, and a run takes the place of its starts.",
+    before=(NOT_STARTED,),
+    after=(Status.MERGED,),
+    guard={"_id": _LISTED, "group": GIVEN},
+    sets={"merged_into": GIVEN, "error": GIVEN, "ended": NOW},
+    unsets=(*_OF_A_GROUP, "reason"),
 )
 
 # On the way to an owner.
@@ -160,7 +212,7 @@ _FOR_THE_NEXT_OWNER = dict.fromkeys(("lane", "size", "left"), IF_GIVEN)
 FINISH = Transition(
     "The workflow has ended, and its outbox is done.",
     before=(RUNNING,),
-    after=FINISHED,
+    after=ENDINGS,
     guard=_STILL_OWNED,
     sets={"epoch": NEXT_EPOCH, "ended": NOW, "error": IF_GIVEN, "last": IF_GIVEN, **_PROGRESS},
     unsets=("owner",),
@@ -244,7 +296,7 @@ CANCEL = Transition(
     after=(CANCELLED,),
     guard=_NEVER_OWNED_OR_AWAITED,
     sets={"epoch": 1, "error": GIVEN, "ended": NOW},
-    unsets=("hold", "sent", "was_due", "waiting_for", "due"),
+    unsets=("hold", "sent", "was_due", "waiting_for", "due", *_OF_A_GROUP),
 )
 PURGE = Transition(
     "An operator cancels such runs in bulk. They are left due, so that a worker refuses their mail.",
@@ -252,7 +304,7 @@ PURGE = Transition(
     after=(CANCELLED,),
     guard=_NEVER_OWNED_OR_AWAITED,
     sets={"epoch": 1, "error": GIVEN, "ended": NOW, "due": NOW},
-    unsets=("hold", "sent", "was_due", "waiting_for"),
+    unsets=("hold", "sent", "was_due", "waiting_for", *_OF_A_GROUP),
 )
 
 # After it has finished.

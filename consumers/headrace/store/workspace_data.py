@@ -7,7 +7,7 @@ from headrace.model.runs import STORED_FORMAT, Head, escape
 from headrace.store import schema, transitions
 from headrace.store.database import Database, Document
 from headrace.store.paging import by_id
-from headrace.store.schema import CONTROLS, KEYS, METERS, PER_RUN, RUNS, TICKETS, under
+from headrace.store.schema import CLOSINGS, CONTROLS, KEYS, METERS, PER_RUN, RUNS, TICKETS, under
 
 # They hold nothing of any workspace. A test demands that each collection is here or in `_places`.
 OF_THE_FLEET = (schema.WORKERS, schema.LISTENERS, schema.REDRIVES, schema.WATCHERS)
@@ -19,7 +19,10 @@ def _places(workspace: str) -> list[tuple[str, Document, str]]:
     scope = escape(workspace)
     return [
         (KEYS, {"workspace": workspace}, "_id_"),
-        *((each, {"_id": under(scope)}, "_id_") for each in (schema.SCHEDULES, schema.DATA_KEYS, RUNS, *PER_RUN)),
+        *(
+            (each, {"_id": under(scope)}, "_id_")
+            for each in (schema.SCHEDULES, schema.DATA_KEYS, CLOSINGS, RUNS, *PER_RUN)
+        ),
         (TICKETS, {"lock": under(scope)}, "waiting"),
         (schema.LOCKS, {"_id": under(scope)}, "_id_"),
         (METERS, {"_id": f"soft/{scope}"}, "_id_"),

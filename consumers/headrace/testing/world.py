@@ -191,7 +191,8 @@ class World:
     def _outlook(self) -> tuple[float | None, bool]:
         now = clock_ms(self.loop)
         documents = [each for collection in self.server.collections.values() for each in collection.documents.values()]
-        due = min((each["due"] for each in documents if each.get("due", now) > now), default=None)
+        times = (each.get(name, now) for each in documents for name in ("due", "look"))
+        due = min((time for time in times if time > now), default=None)
         return None if due is None else (due - START_MS) / 1000, any("hold" in each for each in documents)
 
     def _stalled(self) -> None:

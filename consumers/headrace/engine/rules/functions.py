@@ -1,4 +1,4 @@
-"""Users' code that runs outside any run: trigger functions and queries.
+"""Users' code that runs outside any run: trigger functions, the keys of groups, and queries.
 
 A call names its function instead of holding it, so that it can be sent to another process.
 """
@@ -16,6 +16,7 @@ from headrace.model.errors import BadInput, Code
 from headrace.model.records import Record
 from headrace.model.runs import Failure, failure
 from headrace.model.topics import kafka_topic
+from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.codec import encode
 from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
@@ -59,7 +60,16 @@ class QueryCall(Struct, array_like=True, tag=True, gc=False):
     argument_types: str = ""
 
 
-FunctionCall = RowFilterCall | IdentifyCall | DecodeCall | QueryCall
+class KeyCall(Struct, array_like=True, tag=True, gc=False):
+    """A check of one start's input, and a call of its debounce's or batch's `key`, which gives the key as text."""
+
+    workflow: str
+    of_batch: bool
+    input: bytes
+    types: str
+
+
+FunctionCall = RowFilterCall | IdentifyCall | DecodeCall | QueryCall | KeyCall
 _FUNCTIONS: dict[object, str] = {RowFilterCall: "`when`", DecodeCall: "`decode`"}
 
 
@@ -68,6 +78,8 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
     try:
         if isinstance(call, QueryCall):
             return _ask(catalog, call)
+        if isinstance(call, KeyCall):
+            return _key(catalog.newest[call.workflow], call)
         trigger = catalog.newest[call.workflow].triggers[call.trigger]
         if isinstance(call, RowFilterCall):
             assert isinstance(trigger, OnRow)
@@ -75,7 +87,7 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
         assert isinstance(trigger, OnTopic)
         if isinstance(call, DecodeCall):
             assert trigger.decode is not None
-            codec = catalog.newest[call.workflow].codecs[0]
+            codec = catalog.newest[call.workflow].start_codec
             return encode(trigger.decode(call.value), "the result of `decode`", codec)
         return _identify(trigger, call)
     except BaseException as error:
@@ -86,6 +98,7 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
 def outline(catalog: Catalog) -> set[tuple[str, int, str]]:
     """List the functions that calls can name. Two processes must agree on this to mean the same code by a call."""
     named = {(name, -1, "queries") for name, each in catalog.newest.items() if each.is_entity}
+    named |= {(name, -1, "keys") for name in catalog.grouped}
     for name, definition in catalog.newest.items():
         for position, trigger in enumerate(definition.triggers):
             if isinstance(trigger, OnTopic):
@@ -98,6 +111,9 @@ def outline(catalog: Catalog) -> set[tuple[str, int, str]]:
 def failed(call: FunctionCall, what_happened: str, type: str = "") -> Failure:
     if isinstance(call, QueryCall):
         return failure(Code.QUERY_FAILED, f"The query {call.name} of {call.workflow} {what_happened}", type)
+    if isinstance(call, KeyCall):
+        control = "batch" if call.of_batch else "debounce"
+        return failure(Code.KEY_FAILED, f"The key function of the {control} of {call.workflow} {what_happened}", type)
     function = _FUNCTIONS.get(call.__class__, "`run_id` or `workspace`")
     return failure(Code.TRIGGER_FAILED, f"The {function} function of {call.workflow} {what_happened}", type)
 
@@ -109,6 +125,25 @@ def _ask(catalog: Catalog, call: QueryCall) -> bytes:
     answer = signature.result.store(method(entity, *signature.arguments(call.argument, call.argument_types)))
     payloads.check_limits(answer, f"the answer to the query {call.name}")
     return answer
+
+
+def _key(definition: WorkflowDefinition, call: KeyCall) -> str | Failure:
+    try:
+        value = definition.item.decode(call.input, call.types)
+    except BadInput as error:
+        return failure(error.code, error.message)
+    control = definition.batch if call.of_batch else definition.debounce
+    return key_text(control.key(value)) if control and control.key else ""
+
+
+def key_text(key: object) -> str:
+    """None is refused, since it is most often a missing field, and would put unrelated starts together."""
+    if isinstance(key, tuple):
+        return repr(list(map(key_text, key)))
+    if isinstance(key, float) or not (isinstance(key, int) or type(key).__str__ is not object.__str__):
+        kind = "None" if key is None else f"a {type(key).__name__}"
+        raise TypeError(f"it gave {kind}; a key is text, a whole number, an id or a tuple of those")
+    return str(key).encode(errors="backslashreplace").decode()
 
 
 def _when(trigger: OnRow, call: RowFilterCall) -> bool:

@@ -1,11 +1,14 @@
-"""Mail for runs that no worker will read it for: those that have finished, or have never been owned."""
+"""Mail for runs that no worker will read it for: those that have finished or been merged, or have never been owned."""
 
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from headrace.fleet.effects.dead_letters import DeadLetters
 from headrace.fleet.runtime.tasks import Tasks
-from headrace.model.letters import RUN_FINISHED, Letter, Reply
-from headrace.model.runs import CANCELLED, FINISHED, Failure, Status
+from headrace.model.large_values import references_of
+from headrace.model.letters import RUN_FINISHED, Delivery, Letter, Reply
+from headrace.model.runs import CANCELLED, FINISHED, Failure, Stamps, Status, scoped, unscoped
 from headrace.plumbing.batching import Batched
 from headrace.store.inbox import mail_id
 from headrace.store.large import no_room
@@ -13,8 +16,9 @@ from headrace.store.store import Store
 
 
 class UnattendedMail:
-    def __init__(self, store: Store, tasks: Tasks, dead_letters: DeadLetters) -> None:
+    def __init__(self, store: Store, tasks: Tasks, stamps: Stamps, dead_letters: DeadLetters) -> None:
         self._store = store
+        self._stamps = stamps
         self._dead_letters = dead_letters
         # Batched apart from deliveries, because it may have to wait for Kafka.
         self._attend = Batched(tasks, self._attend_to)
@@ -30,9 +34,36 @@ class UnattendedMail:
         cancelled = [key for key, page in unread.items() if any(each.kind == "cancel" for each in page.letters)]
         if cancelled:
             await store.held.cancel(cancelled, CANCELLED, then_due=False)
-        heads = await store.heads.peek(unread, ("status", "deleted"))
-        finished = {key: Status(head["status"]) for key, head in heads.items() if head.get("status") in FINISHED}
+        heads = await store.heads.peek(unread, ("status", "deleted", "merged_into"))
+        if merged := {key: head["merged_into"] for key, head in heads.items() if "merged_into" in head}:
+            await self._pass_on(merged)
+        finished = {
+            key: Status(head["status"])
+            for key, head in heads.items()
+            if head.get("status") in FINISHED and key not in merged
+        }
         await self.refuse(finished, {key for key, head in heads.items() if "deleted" in head})
+
+    async def _pass_on(self, merged: dict[str, str]) -> None:
+        """Send merged starts' signals to the runs that took their place. A cancel comes too late, and spares those."""
+        store, inbox = self._store, self._store.inbox
+        while letters := [(key, e) for key, page in (await inbox.unread(merged)).items() for e in page.letters]:
+            deliveries = []
+            for key, letter in letters:
+                workspace, run_id = unscoped(key)
+                if letter.kind == "signal":
+                    # Two starts may have been sent signals with one id.
+                    moved = replace(letter, id=f"{letter.id}@{run_id}")
+                    deliveries.append(Delivery(scoped(workspace, merged[key]), moved))
+                    await store.values.copy(key, deliveries[-1].key, references_of(letter))
+            signals = [each for each in letters if each[1].kind == "signal"]
+            refused = await inbox.insert(deliveries, self._stamps) if deliveries else {}
+            if targets := list(dict.fromkeys(each.key for each in deliveries)):
+                await inbox.ring(targets)
+                await self._attend_to(targets)
+            unwanted = [each for each in letters if each[1].kind != "signal"] + [signals[index] for index in refused]
+            await self.turn_away(unwanted, RUN_FINISHED)
+            await inbox.settle([mail_id(key, letter.dedupe_id) for key, letter in signals], [])
 
     async def refuse(self, statuses: dict[str, Status], deleted: Collection[str] = ()) -> None:
         """Empty the inboxes of finished runs. A failed run keeps children's results and callbacks, for a retry."""

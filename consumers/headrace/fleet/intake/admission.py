@@ -13,9 +13,11 @@ from headrace.engine.rules import admission
 from headrace.engine.rules.delivery import cap_failure, is_suspect
 from headrace.fleet.chores.throttle import ThrottleReleaser
 from headrace.fleet.effects.dead_letters import DeadLetters
+from headrace.fleet.effects.merges import MergedStart
 from headrace.fleet.effects.resumes import ResumeSender
 from headrace.fleet.effects.unattended import UnattendedMail
 from headrace.fleet.intake.arrivals import Arrival, StartBatch, new_head
+from headrace.fleet.intake.grouping import Grouping
 from headrace.fleet.intake.limits import StartLimits
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.owned import OwnedRuns
@@ -54,6 +56,7 @@ class Admitter:
         runs: OwnedRuns,
         dead_letters: DeadLetters,
         releaser: ThrottleReleaser,
+        grouping: Grouping,
     ) -> None:
         self._store = store
         self._catalog = catalog
@@ -66,17 +69,21 @@ class Admitter:
         self._unattended = unattended
         self._runs = runs
         self._dead_letters = dead_letters
+        self.grouping = grouping
         self._stopped_log = LogLimiter(_LOG_AGAIN_SECONDS)
         self._stages: tuple[Stage, ...] = (
             self._drop_repeats,
             self._make_heads,
+            grouping.mark,
             self._refuse_over_the_cap,
+            grouping.join,
             StartLimits(store, policy, stamps, releaser, runs.features).hold_or_refuse,
             self._place,
             self._keep_copies,
             self._store_and_begin,
             self._write_dead_letters,
             self._attend_to_early_mail,
+            grouping.announce,
         )
 
     def wants_reservation(self, arrival: Arrival, lane: str) -> bool:
@@ -84,7 +91,7 @@ class Admitter:
         start, now = arrival.start, self._store.now()
         rules = self._policy.rules(start.workspace, start.workflow)
         # A fork's first pages are written when it is claimed.
-        if start.copy_pages:
+        if start.copy_pages or self.grouping.concerns(arrival):
             return False
         stopped = rules.disabled or rules.paused_until > now or (rules.slow and lane != ROUTER)
         return not (
@@ -104,6 +111,13 @@ class Admitter:
             for arrival in arrivals:
                 if lane is not None and arrival.reservation is not None:
                     lane.free(arrival.reservation)
+
+    async def admit_merged(self, starts: Sequence[MergedStart]) -> None:
+        """Admit the runs that take the place of debounced and batched starts."""
+        arrivals = [
+            Arrival(e.record, e.start, str(e.start.run_id), 1, passed=e.control, merged=e.merged) for e in starts
+        ]
+        await self.admit(arrivals, None)
 
     async def _drop_repeats(self, batch: StartBatch) -> None:
         """Keep the earliest start of each run, and none of an erased workspace."""
@@ -161,12 +175,14 @@ class Admitter:
             runs.arriving.difference_update(mine)
         if stored is not None:
             batch.refused = stored.refused
-            self._metrics.accepted.labels(label(batch.arrivals[0].record.lane)).inc(len(stored.fresh))
+        if accepted := len(batch.merged) + len(stored.fresh if stored else ()):
+            self._metrics.accepted.labels(label(batch.arrivals[0].record.lane)).inc(accepted)
 
     async def _store_and_read_mail(self, batch: StartBatch, is_all_mine: bool) -> tuple[Stored | None, bool]:
         """A lone run's inbox is read beside the insert, to save a round trip. It must then be read again later."""
         store, by_key = self._store, batch.by_key
-        read = partial(store.inbox.unread, by_key, lambda key, size: by_key[key].has_room_for_mail(size))
+        keys = [key for key in by_key if key not in batch.merged] if batch.merged else by_key
+        read = partial(store.inbox.unread, keys, lambda key, size: by_key[key].has_room_for_mail(size))
         stored: Stored | None
         if is_all_mine and len(by_key) == 1:
             stored, batch.unread = await asyncio.gather(store.heads.insert(batch.heads), read())
@@ -214,6 +230,8 @@ class Admitter:
     def _note_unowned(self, head: Head, now: int) -> None:
         """Ask for the resume of a new run that is due, and count and log one that was held or refused."""
         metrics = self._metrics
+        if head.look is not None:
+            return
         if head.due is not None:
             self._resumes.nudge(head.lane, head.workspace, head.due)
             if head.reason is not None:

@@ -1,7 +1,7 @@
 """Starts on their way through admission, and the heads that are made of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from headrace.engine.rules.capacity import Reservation
 from headrace.fleet.runs.lane import Lane
 from headrace.model import records
 from headrace.model.durations import to_ms
+from headrace.model.groups import Control
 from headrace.model.large_values import full_size, reference_of
 from headrace.model.letters import Unread
 from headrace.model.messages import Start, order_time
@@ -33,6 +34,9 @@ class Arrival(Struct, gc=False):
     over_share: bool = False
     # This worker has no key for its input, so the run is stored for one that has.
     is_encrypted: bool = False
+    # If it takes the place of other starts: the control that they went through, and how many they are.
+    passed: Control | None = None
+    merged: int = 0
 
     def has_room_for_mail(self, size_bytes: int) -> bool:
         size_bytes += full_size(self.start.input, self.start.types)
@@ -51,6 +55,8 @@ class StartBatch:
     by_key: dict[str, Arrival] = field(default_factory=dict)
     # The heads to store. One is undecided while its status is UNKNOWN.
     heads: list[Head] = field(default_factory=list)
+    # The keys of the starts that filled a batch at once, and so have been stored already.
+    merged: Collection[str] = ()
     # Why MongoDB refused a head, by key.
     refused: dict[str, str] = field(default_factory=dict)
     # Mail that came before its run, and that no owner has been given.
@@ -81,6 +87,7 @@ def new_head(key: str, arrival: Arrival, stamps: Stamps, now: int) -> Head:
         mail=0,
         lane=ROUTER if record.lane == ROUTER else home,
         home=home,
+        merged=arrival.merged,
     )
     if start.at is not None and (at := round(start.at.timestamp() * 1000)) > now:
         head.not_before = at

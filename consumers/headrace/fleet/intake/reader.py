@@ -33,6 +33,8 @@ from headrace.store.store import Store
 
 # A quarter of a lane's slots, so that MongoDB stores one batch while the worker runs another.
 BATCH = 250
+# Starts that join groups take no slots, and fill whole batches at once if many are read together.
+_BATCH_OF_GROUPED = 2000
 _RECHECK_SECONDS = 0.05
 
 
@@ -88,11 +90,15 @@ class Intake:
         self.storing = asyncio.Lock()
 
     async def run(self) -> None:
+        limit, is_grouped = BATCH, self._admitter.grouping.concerns
         while True:
-            records = deque(await self.source.read(BATCH))
+            records = deque(await self.source.read(limit))
             await self._policy.refresh()
             counter = self._metrics.messages.labels(topics.label(records[0].lane))
             work = deque(await self._translate(list(records)))
+            limit = (
+                _BATCH_OF_GROUPED if work and all(isinstance(e, Arrival) and is_grouped(e) for _, e in work) else BATCH
+            )
             while records:
                 async with self.storing:
                     await self._store_batch(self._take(work))

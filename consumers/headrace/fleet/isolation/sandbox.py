@@ -1,4 +1,4 @@
-"""Where trigger functions and queries run.
+"""Where trigger functions, key functions and queries run.
 
 They belong to no run whose deliveries could be capped, so one that hangs or dies must fail by itself.
 """

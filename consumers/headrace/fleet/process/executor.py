@@ -88,7 +88,7 @@ class Executor:
 
         direct = self.direct = DirectRuns(store, catalog, lease, metrics, lambda: self.runs, lambda: self.claimer)
         dead_letters = self.dead_letters = DeadLetters(broker, metrics, settings.kafka.topic_prefix, policy)
-        unattended = self.unattended = UnattendedMail(store, tasks, dead_letters)
+        unattended = self.unattended = UnattendedMail(store, tasks, stamps, dead_letters)
         resumes = self.resumes = ResumeSender(
             store, broker, tasks, self.supervision, metrics, share, unattended.attend, direct
         )

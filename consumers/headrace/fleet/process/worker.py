@@ -10,15 +10,19 @@ from headrace.broker.ports import Source
 from headrace.fleet.chores import rotation
 from headrace.fleet.chores.declarations import LOOK_SECONDS, Declarations
 from headrace.fleet.chores.erasures import ErasureFinisher
+from headrace.fleet.chores.groups import GroupCloser
 from headrace.fleet.chores.polling import ChorePoller
 from headrace.fleet.chores.retention import Retention
 from headrace.fleet.chores.schedules import ScheduleTicker
 from headrace.fleet.chores.throttle import ThrottleReleaser
+from headrace.fleet.effects.merges import Merger
 from headrace.fleet.effects.resumes import POLL_SECONDS
 from headrace.fleet.intake.admission import Admitter
+from headrace.fleet.intake.grouping import Grouping
 from headrace.fleet.intake.lane_source import RereadSource
 from headrace.fleet.intake.queries import Queries, QuerySource
 from headrace.fleet.intake.reader import Intake, Suspects
+from headrace.fleet.intake.ungrouped import GroupFinder
 from headrace.fleet.isolation.sandbox import Sandbox
 from headrace.fleet.process.executor import Executor
 from headrace.fleet.process.health import Health
@@ -48,7 +52,22 @@ class Worker:
         self.sources: dict[str, Source] = {}
         self._suspects = suspects
         self._sandbox = sandbox
-        self._admitter = Admitter(
+        tasks, supervision, metrics, share = executor.tasks, executor.supervision, executor.metrics, executor.share
+        self._merger = Merger(
+            store,
+            executor.policy,
+            executor.stamps,
+            metrics,
+            share,
+            executor.unattended,
+            catalog.known_name,
+            lambda starts: self._admitter.admit_merged(starts),
+        )
+        self._closer = GroupCloser(store, tasks, supervision, share, self._merger, settings.max_waiting_starts)
+        self._finder = GroupFinder(
+            store, catalog, tasks, supervision, metrics, share, sandbox, self._closer, executor.unattended
+        )
+        self._admitter: Admitter = Admitter(
             store,
             catalog,
             executor.policy,
@@ -61,6 +80,7 @@ class Worker:
             executor.runs,
             executor.dead_letters,
             self._releaser(),
+            Grouping(store, catalog, executor.policy, sandbox, self._closer, executor.runs.features),
         )
         self._queries = Queries(store, catalog, executor.tasks, executor.monotonic, sandbox)
         self._intakes: dict[str, Intake] = {}
@@ -90,7 +110,7 @@ class Worker:
         keys = settings.encryption.keys
         self._rotation = rotation.KeyRotation(store, executor.share, keys) if keys else None
         # How to stop each chore.
-        self._chores: list[Callable[[], object]] = []
+        self._chores: list[Callable[[], object]] = [self._closer.stop, self._finder.stop]
         self._started = False
 
     @property
@@ -216,7 +236,7 @@ class Worker:
         """A query that comes on the Router lane is rare, and may wait for the sandbox to start."""
         has_queries = any(each.is_entity and each.shape.has_queries for each in self.executor.catalog.newest.values())
         has_functions = self._rows.index.has_functions or any(each.has_functions for each in self._topics)
-        return has_functions or (has_queries and self.serves(topics.CONTROL))
+        return has_functions or bool(self.executor.catalog.grouped) or (has_queries and self.serves(topics.CONTROL))
 
     def _open_lane(
         self, name: str, topic: TopicLane | None = None, first_offsets: Mapping[int, int] | None = None
@@ -282,6 +302,9 @@ class Worker:
                     Chore.HELD_RUNS: self._releaser().release,
                     Chore.DUE_MAIL: executor.mail_delivery.deliver_due,
                     Chore.DUE_LOCKS: executor.lock_manager.visit_due,
+                    Chore.DUE_GROUPS: self._closer.poll,
+                    Chore.UNGROUPED_STARTS: self._finder.poll,
+                    Chore.ABANDONED_CLOSINGS: self._merger.finish_abandoned,
                 },
             )
             self._keep_doing("polling", partial(poller.look, POLL_SECONDS))

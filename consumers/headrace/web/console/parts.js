@@ -57,6 +57,7 @@ export const STATUSES = {
   COMPLETED: ["good", "Completed"],
   FAILED: ["bad", "Failed"],
   CANCELLED: ["plain", "Cancelled"],
+  MERGED: ["plain", "Merged"],
 };
 export const status = (name) => badge(...(STATUSES[name] ?? ["plain", name]));
 

@@ -1,5 +1,6 @@
 """Starting, showing and repairing runs."""
 
+import asyncio
 import hashlib
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,7 +21,7 @@ from headrace.model.errors import Code
 from headrace.model.features import Feature
 from headrace.model.messages import Start, Tags
 from headrace.model.payloads import NULL
-from headrace.model.runs import Head, Status, scoped
+from headrace.model.runs import ENDINGS, Head, Status, scoped
 from headrace.model.topics import START_LANES
 from headrace.store.saved_state import read_state
 from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment, Wait, null
@@ -106,7 +107,7 @@ async def start_run(request: CurrentRequest, workspace: Segment, wait: Wait = 0)
         return await start_without_waiting(request, workspace)
     run_id = await _start(request, workspace)
     head = await _ended(request, scoped(workspace, run_id), wait)
-    if head is not None and head.status.finished:
+    if head is not None and head.status in ENDINGS:
         return await _run(request, head)
     return _accepted(Started(workspace, run_id, head.status if head else Status.UNKNOWN))
 
@@ -115,7 +116,9 @@ async def start_run(request: CurrentRequest, workspace: Segment, wait: Wait = 0)
 async def show_run(
     request: CurrentRequest, workspace: Segment, run_id: Segment, wait: Wait = 0, brief: Brief = False
 ) -> Response:
-    """Show a run. 404 until a worker has stored it. With `wait`, it answers when the run ends or the time is up."""
+    """Show a run. 404 until a worker has stored it. With `wait`, it answers when the run ends or the time is up,
+    and for a MERGED start with the run that took its place.
+    """
     head = _found(await _ended(request, scoped(workspace, run_id), wait), workspace, run_id)
     return await _run(request, head, brief=brief)
 
@@ -204,15 +207,21 @@ def _accepted(started: Started | Rerun) -> Response:
 
 
 async def _ended(request: ApiRequest, key: str, wait: float) -> Head | None:
-    """Read the head once the run has ended or the time is up.
+    """Read the head once the run has ended or the time is up. With a wait, a merged start leads to its run.
 
     It is read before waiting too, so that an outage is reported at once: waiters would sit it out.
     """
-    head = await request.connection.store.heads.get(key)
-    if not wait or (head is not None and head.status.finished):
-        return head
-    await request.services.stopping.wait_for(request.connection.waiters.ended(key), wait)
-    return await request.connection.store.heads.get(key)
+    heads, loop = request.connection.store.heads, asyncio.get_running_loop()
+    until, head, merged = loop.time() + wait, await heads.get(key), None
+    while wait:
+        if head is None or not head.status.finished:
+            await request.services.stopping.wait_for(request.connection.waiters.ended(key), max(until - loop.time(), 0))
+            head = await heads.get(key)
+        if head is None or head.merged_into is None:
+            break
+        merged, key = head, scoped(head.workspace, head.merged_into)
+        head = await heads.get(key)
+    return head or merged
 
 
 async def _run(request: ApiRequest, head: Head, *, brief: bool = False) -> Response:

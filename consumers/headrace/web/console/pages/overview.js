@@ -62,7 +62,14 @@ function stalled(shown, { lanes, workers, lag, held, due }) {
   return names.length > 0 && notice("bad", "Work waits, and no worker reads its lane", names.join(", "));
 }
 
-function tiles(lanes, rates, { oldest_held_seconds, parked }, whole) {
+const WAITS = {
+  debounce: ["Debounced", "starts wait for quiet"],
+  batch: ["Batching", "starts wait for their batch"],
+  ungrouped: ["Ungrouped", "starts wait for their key"],
+};
+
+function tiles(lanes, rates, { oldest_held_seconds, parked, waiting }, whole) {
+  const reasons = Object.entries(waiting).filter(([, number]) => number > 0);
   const [lag, held, due] = ["lag", "held", "due"].map((field) => sum(lanes, field));
   const oldest = Math.max(0, ...lanes.map((lane) => lane.oldest_seconds));
   const known = [...rates.values()].filter((value) => value !== null);
@@ -73,6 +80,7 @@ function tiles(lanes, rates, { oldest_held_seconds, parked }, whole) {
     tile("Throughput", count(known.length ? known.reduce((a, b) => a + b) : null), "messages a second"),
     tile("Held", counted(held), heldNote, held ? "warn" : ""),
     tile("Due", counted(due), "ready, not yet sent"),
+    whole && reasons.map(([reason, number]) => tile(WAITS[reason][0], counted(number), WAITS[reason][1])),
     whole && parked > 0 && tile("Parked", counted(parked), "waiting for fixed code", "bad"),
   );
 }

@@ -63,7 +63,8 @@ export function run({ parameters, caller, signal }) {
   return live(signal, load);
 }
 
-function explanation({ error, status, due, waiting_for }) {
+function explanation({ error, status, due, waiting_for, workspace, merged_into }) {
+  if (merged_into) return ui.notice("plain", "Another run took its place", ui.runLink(workspace, merged_into));
   if (error) {
     const title = error.type ? `${error.code} (${error.type})` : error.code;
     const place = error.traceback && el("details", { open: status === "FAILED" }, el("summary", "Traceback"), ui.block(error.traceback));
@@ -89,6 +90,7 @@ function facts(run) {
     Took: run.ended && duration(secondsBetween(run.created, run.ended)),
     Phase: run.phase,
     Parent: run.parent_id && link(run.parent_id),
+    "Starts merged into it": run.merged > 0 && count(run.merged),
     "Forked from": run.origin_step && [link(run.origin_id), ` at ${run.origin_step}`],
     "Restart of": run.origin_id && !run.origin_step && link(run.origin_id),
     "Forks and restarts": run.rerun_ids.length > 0 && run.rerun_ids.map((id) => el("div", link(id))),
