@@ -20,5 +20,5 @@ def leave_starts_in_groups(fleet, tenant):
     reach(tenant.start("debounced", "x", run_id="delayed", at=datetime.now(UTC) + timedelta(hours=1)), "NOT_STARTED")
     worker.kill()
     head = tenant.database.runs.find_one({"run_id": "closing"})
-    at, merges = head["arrived"], [Merge("merged-abandoned", ["closing"])]
+    at, merges = int(head["arrived"]), [Merge("merged-abandoned", ["closing"])]
     tenant.database.closings.insert_one(to_document(Closing(head["group"], 1, head["order"], at, at, merges, b"[ ]")))
