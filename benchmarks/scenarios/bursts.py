@@ -36,7 +36,7 @@ def run(results: Results, edits: int, keys: int, only: list[str]) -> None:
         print(f"{workflow}: {rate:,.0f} inputs/s in {each['runs']:,} runs{ratio}; CPU ms an input {each['cpu_ms']}")
         if workflow == "debounced":
             print(
-                f"  all were stored at {each['stored_per_second']:,.0f}/s, {each['stored_per_second'] / single:.2f} times"
+                f"  all were stored at {each['stored_per_second'] / single:.2f} times"
             )
     results.save(edits=edits, keys=keys, samples=samples)
 
