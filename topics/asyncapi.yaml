@@ -441,6 +441,9 @@ components:
             - LOOP_DETECTED
             - KEY_MISSING
             - WORKSPACE_CLOSED
+            - VALUE_MISSING
+            - KEY_FAILED
+            - MERGED
           x-error-message:
             type: string
             description: The cause, in words.

@@ -35,9 +35,7 @@ def run(results: Results, edits: int, keys: int, only: list[str]) -> None:
         ratio = f", {rate / single:.2f} times single runs (target {_TARGETS[workflow]})" if workflow in _TARGETS else ""
         print(f"{workflow}: {rate:,.0f} inputs/s in {each['runs']:,} runs{ratio}; CPU ms an input {each['cpu_ms']}")
         if workflow == "debounced":
-            print(
-                f"  all were stored at {each['stored_per_second'] / single:.2f} times"
-            )
+            print(f"  all were stored at {each['stored_per_second'] / single:.2f} times")
     results.save(edits=edits, keys=keys, samples=samples)
 
 

@@ -5,6 +5,7 @@ from headrace.model.topics import BATCH, BUTTON, MAIN
 from tests.simulation.awkward.situation import awkward_code
 from tests.simulation.erasing import deletions, erasures
 from tests.simulation.failure_reports import failure_reports
+from tests.simulation.groups import batches, bursts
 from tests.simulation.handovers import (
     busy_entity,
     free_locks,
@@ -14,6 +15,7 @@ from tests.simulation.handovers import (
     long_queue,
     naps,
 )
+from tests.simulation.hooks import callbacks
 from tests.simulation.mail import contested_signals, large_payloads, signals_set_aside
 from tests.simulation.ordering import blocked_threads, compensation, deadlines
 from tests.simulation.origins import row_triggers, schedules, topic_triggers
@@ -188,5 +190,8 @@ SITUATIONS = (
     forks,
     deletions,
     erasures,
+    callbacks,
+    batches,
+    bursts,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}
