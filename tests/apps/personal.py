@@ -105,3 +105,15 @@ class Diary(headrace.Entity):
     @headrace.query
     def has(self, line: str) -> list[str]:
         return [each for each in self.lines if each == line]
+
+
+@app.step
+async def narrate(text: str) -> str:
+    await headrace.current_step().stream("out").awrite(text)
+    await headrace.current_step().acheckpoint(text)
+    return text.ljust(1_000_000)
+
+
+@app.workflow
+async def narrating(ctx: headrace.Context, text: str) -> int:
+    return len(await ctx.step(narrate, text))

@@ -8,7 +8,9 @@ import headrace
 from headrace.model import topics
 from headrace.model.controls import FOREVER
 from headrace.model.durations import DAY_MS
+from headrace.model.groups import Closing
 from headrace.model.records import Outgoing
+from headrace.model.runs import escape
 from headrace.store import schema, workspace_data
 from headrace.store.keys import Keys
 from headrace.store.stream_urls import StreamUrls
@@ -206,6 +208,9 @@ def fill(kit, workspace):
     client.schedules.set("quick", headrace.Cron("0 3 * * *", input=MARKER, workspace=workspace))
     client.workflows.pause("middle", workspace=workspace)
     client.start(apps.middle, MARKER, workspace=workspace)
+    client.start(apps.narrating, MARKER, workspace=workspace).result()
+    store, later = kit._connection.store, 2**60
+    kit._world.call(store.groups.begin([Closing(f"{escape(workspace)}/quick", 1, "token", 0, later, [])]))
     kit._world.call(StreamUrls(kit._connection.store.database).create(workspace, "unborn", "tokens", 10**9, None))
     kit._world.call(Keys(kit._connection.store.database).create(workspace))
 
