@@ -1,6 +1,7 @@
 """Open readers of server-sent events on one server: time from write to reader, MongoDB's reads, and stalled readers."""
 
 import asyncio
+import gc
 import re
 import resource
 import time
@@ -80,11 +81,14 @@ async def _reading(
             raise BenchmarkError(f"a reader was answered with {answer.decode()}")
 
     readers: list[_Reader] = []
+    # A collection in this process would count as the server's delay.
+    gc.disable()
     try:
         for first in range(0, count, 50):
             await asyncio.gather(*(connect(runs[each % len(runs)]) for each in range(first, min(first + 50, count))))
         yield readers
     finally:
+        gc.enable()
         for reader in readers:
             reader.transport.abort()
 
@@ -155,6 +159,7 @@ def run(
         stalled = uvloop.run(_stalled(space, target, readers, stalled_mb))
         print(
             f"{readers:,} stalled readers of a stream of {stalled_mb} MB: "
-            f"the server went from {stalled['before_mb']:.0f} MB to at most {stalled['peak_mb']:.0f} MB"
+            f"the server went from {stalled['before_mb']:.0f} MB to at most {stalled['peak_mb']:.0f} MB, "
+            f"{(stalled['peak_mb'] - stalled['before_mb']) * 1000 / readers:,.0f} KB for each"
         )
     results.save(readers=readers, target_ms=TARGET_MS, live=live, stalled=stalled)

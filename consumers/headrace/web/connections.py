@@ -28,6 +28,8 @@ _MAX_UNSENT_BYTES = 64_000_000
 _LINGER_SECONDS = 2
 # What the kernel may queue for a stream's reader, beside what is on its way. By itself it would take megabytes.
 _QUEUED_STREAM_BYTES = 65_536
+# What the server may hold for it before it stops sending. By default that is 64 KB.
+_BUFFERED_STREAM_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._end_stream = end
         if end is None:
             return
+        if not self.transport.is_closing():
+            self.transport.set_write_buffer_limits(_BUFFERED_STREAM_BYTES)
         with suppress(OSError, AttributeError):
             own = self.transport.get_extra_info("socket")
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _QUEUED_STREAM_BYTES)

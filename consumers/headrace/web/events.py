@@ -15,7 +15,7 @@ MEDIA_TYPE = "text/event-stream"
 LAST_ID = "end"
 END = b"event: end\nid: end\ndata: {}\n\n"
 PING = b": ping\n\n"
-PIECE_BYTES = 32_768
+PIECE_BYTES = 16_384
 HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     # A proxy that compresses or buffers would hold events back.

@@ -49,7 +49,7 @@ def test_the_console_shows_open_hooks_and_answers_them(console, api, workspace):
     reach(api, path := start(api, workspace, "consult", "<b>boss", run_id="it"), "WAITING")
     console.visit("run", workspace=workspace, id="it")
     rows = console.card("Open hooks").locator("tbody tr")
-    expect(rows.locator(".badge")).to_have_text(["Awaited", "Not awaited"])
+    expect(rows.locator(".badge")).to_have_text(["Awaited", "Open"])
     expect(rows.first).to_contain_text("<b>boss")
     token = rows.first.get_by_text(api.get(f"{path}/hooks").json()["items"][0]["token"])
     expect(token).to_be_hidden()

@@ -36,7 +36,7 @@ export function hooksCard(target, { items, trouble }) {
   if (!trouble && !items.length) return null;
   const columns = [
     ["Name", (hook) => named(hook.name)],
-    ["State", (hook) => (hook.awaited ? ui.badge("idle", "Awaited") : ui.badge("plain", "Not awaited"))],
+    ["State", (hook) => (hook.awaited ? ui.badge("idle", "Awaited") : ui.badge("plain", "Open"))],
     ["Opened", (hook) => ui.when(hook.opened)],
     ["Reached by", address, "wide"],
     ["Actions", (hook) => el("div.actions", answerAction(target, hook)), "controls wide"],
