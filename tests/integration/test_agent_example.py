@@ -2,6 +2,7 @@
 
 import sys
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -23,6 +24,18 @@ RECORD = """addEventListener("DOMContentLoaded", () => {
     const note = () => shown.push([answer.textContent, Date.now() / 1000]);
     new MutationObserver(note).observe(answer, { childList: true });
 })"""
+
+
+@pytest.mark.slow
+def test_the_back_end_says_what_to_start_first(settings, tmp_path, home):
+    [port], variables = free_ports(1), environment(settings) | {"HEADRACE_HOME": str(home)}
+    backend = Worker([sys.executable, "examples/agent/backend.py", str(port)], variables, tmp_path / "backend.log")
+    try:
+        wait_for(lambda: not is_free(port), what=lambda: backend.log)
+        response = httpx.post(f"http://127.0.0.1:{port}/refunds", trust_env=False, timeout=60)
+    finally:
+        backend.kill()
+    assert (response.status_code, "Start headrace dev first" in response.text) == (503, True)
 
 
 @pytest.mark.slow
