@@ -46,6 +46,8 @@ class Ledger:
     def __init__(self, world):
         self._world = world
         self.starts = []
+        # By call, the latest checkpoint that its step was told is durable.
+        self.checkpoints = {}
         self._executing = {}
         self._undone = set()
 

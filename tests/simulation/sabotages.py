@@ -16,6 +16,7 @@ from headrace.engine.replay.summary import JournalSummary
 from headrace.engine.rules import matching, schedules
 from headrace.engine.rules.capacity import Reservation, Shares
 from headrace.engine.rules.memory import MemoryReservation
+from headrace.engine.rules.stream_log import StreamLog
 from headrace.fleet.effects import lock_queues, locks
 from headrace.fleet.effects.lock_shortcuts import KnownLocks
 from headrace.fleet.effects.mail import MailDelivery
@@ -24,6 +25,7 @@ from headrace.fleet.runs import attempts
 from headrace.fleet.runs.active_run import ActiveRun
 from headrace.fleet.runs.attempts import StepAttempt
 from headrace.fleet.runs.direct import DirectRuns
+from headrace.fleet.runs.output.step_output import StepOutput
 from headrace.fleet.runs.owned import OwnedRuns
 from headrace.fleet.runs.steps import RunSteps
 from headrace.fleet.runtime.lease import Lease
@@ -40,6 +42,7 @@ from headrace.store.heads import Heads
 from headrace.store.journal import Journal
 from headrace.store.locks import Locks
 from headrace.store.meters import Meters
+from headrace.store.streams import StreamLogs
 
 
 def _before(monkeypatch, owner, name, first):
@@ -383,3 +386,37 @@ def without_tombstones(monkeypatch):
 
 def with_erasures_forgotten_on_reopening(monkeypatch):
     monkeypatch.setattr(Control, "erased_until", 0)
+
+
+def without_resets(monkeypatch):
+    monkeypatch.setattr(StreamLog, "add_restart", lambda self, identity: None)
+
+
+def with_results_ahead_of_their_chunks(monkeypatch):
+    finish = StepOutput.finish
+    monkeypatch.setattr(StepOutput, "finish", lambda self, succeeded, then: finish(self, succeeded, bool) or True)
+
+
+def with_checkpoints_not_waited_for(monkeypatch):
+    monkeypatch.setattr(StepOutput, "wait", _nothing)
+
+
+def with_closes_that_count_at_once(monkeypatch):
+    monkeypatch.setattr(StreamLog, "add_close", lambda self, identity, stream: self._page.closes.append(stream))
+
+
+def with_stale_owners_chunks_kept(monkeypatch):
+    """A page whose place is taken goes to the end of the log."""
+    append = StreamLogs.append
+
+    async def insistent(self, pages):
+        outcome = await append(self, pages)
+        for key, page in (pages[index] for index in sorted(outcome.fenced)):
+            await append(self, [(key, replace(page, seq=(await self.last(key)).seq + 1))])
+        return outcome
+
+    monkeypatch.setattr(StreamLogs, "append", insistent)
+
+
+def with_crashes_uncounted(monkeypatch):
+    monkeypatch.setattr(execution, "count_crashes", lambda *_: [])

@@ -21,6 +21,7 @@ from tests.simulation.ordering import blocked_threads, compensation, deadlines
 from tests.simulation.origins import row_triggers, schedules, topic_triggers
 from tests.simulation.reruns import forks
 from tests.simulation.retention import retention
+from tests.simulation.streams import streams
 from tests.simulation.violations import expect
 
 
@@ -190,6 +191,7 @@ SITUATIONS = (
     forks,
     deletions,
     erasures,
+    streams,
     callbacks,
     batches,
     bursts,

@@ -135,6 +135,12 @@ CRASHES = {"crash": 0.1, "deaths": 3}
         ("with_erasures_forgotten_on_reopening", "erasures", {}, "erased: it came back|recorded once"),
         ("with_leased_tokens_uncounted", "leased_tokens", {}, "fair: overspent"),
         ("with_leases_never_recalled", "leased_tokens", {}, "fair: refused while tokens lay unused"),
+        ("without_resets", "streams", {}, "recorded once: a reader has other chunks"),
+        ("with_closes_that_count_at_once", "streams", {}, "recorded once: a reader has other chunks"),
+        ("with_stale_owners_chunks_kept", "streams", {"freeze": 0.2, "deaths": 1}, "recorded once: a reader has"),
+        ("with_checkpoints_not_waited_for", "streams", CRASHES, "nothing lost: a checkpoint was forgotten"),
+        ("with_results_ahead_of_their_chunks", "streams", CRASHES | {"slow": 0.5}, "recorded once: a reader has"),
+        ("with_crashes_uncounted", "streams", CRASHES, "recorded once: a start was not counted"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("with") else "",
 )
