@@ -6,7 +6,7 @@ import time
 
 import headrace
 from headrace import current_step
-from tests.support import Ledger, record
+from tests.support import Ledger, record, wait_for
 
 app = headrace.App()
 QUICK = headrace.Retry(max_attempts=3, delay=0.05, jitter=0)
@@ -141,6 +141,28 @@ async def piping(ctx):
     """The reader is called first, and the writer fails once."""
     scripts = [[["write", "out", "void"], ["fail"]], [["write", "out", "kept"], ["close", "out"]]]
     return (await ctx.all(ctx.step(gather, "out"), ctx.step(act, scripts)))[0]
+
+
+@app.step(heartbeat_timeout=1, retry=QUICK)
+def doze():
+    """Its first attempt goes silent until it has been given up, and then tries to write."""
+    step = current_step()
+    out = step.stream("out")
+    if step.attempt > 1:
+        return out.write(step.last_checkpoint)
+    step.checkpoint("in time")
+    out.write("void")
+    wait_for(lambda: step.cancelled)
+    for late in (step.checkpoint, out.write, step.heartbeat):
+        try:
+            late("late")
+        except headrace.Cancelled:
+            record("refused")
+
+
+@app.workflow
+async def dozing(ctx):
+    await ctx.step(doze)
 
 
 def kept(chunks):

@@ -140,3 +140,10 @@ def test_writers_are_held_back_while_mongodb_is_away_and_that_is_not_silence(rig
 @pytest.mark.parametrize("delivery", [1, pytest.param(3, marks=pytest.mark.slow)], ids=["on a worker", "in quarantine"])
 def test_a_step_reads_what_a_later_step_of_its_run_writes(shared, delivery):
     assert shared.deliver("piping", f"piping-{delivery}", delivery).result(PATIENCE) == ["kept"]
+
+
+def test_a_thread_that_went_silent_is_failed_and_can_write_no_more(shared):
+    run = shared.client.start("dozing")
+    assert kept(run.stream("out", timeout=PATIENCE)) == ["in time"]
+    assert shared.ledger.count("refused") == 3
+    assert "sent no heartbeat for 1 s" in run.timeline()[-1].failures[0].error.message
