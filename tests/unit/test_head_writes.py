@@ -56,6 +56,8 @@ async def a_long_life(store):
     yield "SET_ONGOING"
     await heads.set_progress([], [(head, ("customer=amy",))])
     yield "SET_TAGS"
+    await heads.set_streams([head])
+    yield "SET_STREAMS"
     await heads.hand_back("me")
     yield "HAND_BACK"
     await claim()

@@ -24,6 +24,8 @@ class Declaration(Struct, frozen=True, omit_defaults=True):
     version: int | None = None
     rate: str | None = None
     declared_slow: bool = False
+    # It has a debounce or a batch, so many starts may be one run.
+    merges: bool = False
 
 
 class Control(Struct, omit_defaults=True):
@@ -39,6 +41,8 @@ class Control(Struct, omit_defaults=True):
     version: int | None = None
     rate: str | None = None
     declared_slow: bool = False
+    # It has a debounce or a batch, so many starts may be one run.
+    merges: bool = False
     # For a workflow, in every workspace or in one, as an operator set it.
     paused_until: int = 0
     disabled: bool = False

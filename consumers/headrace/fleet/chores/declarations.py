@@ -29,7 +29,9 @@ class Declarations:
         self._lease = lease
         self._stamps = stamps
         self._mine = {
-            workflow_id(name): Declaration(version=each.version, rate=each.rate, declared_slow=each.slow)
+            workflow_id(name): Declaration(
+                version=each.version, rate=each.rate, declared_slow=each.slow, merges=name in catalog.grouped
+            )
             for name, each in catalog.newest.items()
         } | {DEFAULTS: policy.defaults.declaration}
 
