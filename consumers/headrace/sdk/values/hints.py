@@ -18,6 +18,7 @@ import pydantic_core
 from pydantic_core import core_schema
 
 from headrace.model import payloads
+from headrace.sdk.values.cells import row_fitter
 
 _LONG_NUMBER = re.compile(rb"[:,\[\s]-?[\d.]{17}|^-?[\d.]{17}")
 _NEVER = core_schema.literal_schema([object()])
@@ -39,6 +40,9 @@ class _Literal(float):
 
 
 _with_digits = msgspec.json.Decoder(float_hook=lambda text: float(text) if len(text) < 17 else _Literal(text)).decode
+# Numbers pass through these with all their digits.
+_with_decimals = msgspec.json.Decoder(float_hook=Decimal).decode
+_encode_decimals = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class Hint:
@@ -55,6 +59,10 @@ class Hint:
         self._classes: dict[str, list[type]] = {}
         if not self.is_any:
             self._build()
+        # For the parts of a value: in a union, a member that fits as it is must not lose to one that could be mended.
+        self.from_exact_json = self.from_json
+        if fit := row_fitter(hint, lambda field: Hint(field).from_exact_json):
+            self.from_json = partial(self._fitting_rows, fit)
 
     def _build(self) -> None:
         hint, validator = self.hint, None
@@ -76,6 +84,19 @@ class Hint:
             self.from_json = msgspec.json.Decoder(hint, dec_hook=_custom).decode
         elif any(part is Decimal for part in self._parts):
             self.from_json = partial(self._keeping_digits, self.from_json)
+
+    def _fitting_rows(self, fit: Callable[[Any], Any], data: bytes) -> Any:
+        """Rows of text that fail as they are get a second reading, with their empty cells and numbers fitted."""
+        try:
+            return self.from_exact_json(data)
+        except ValueError:
+            fitted = given = None
+            with suppress(Exception):
+                given = fitted = _with_decimals(data)
+                fitted = fit(given)
+            if fitted == given:
+                raise
+        return self.from_exact_json(_encode_decimals(fitted))
 
     def _keeping_digits(self, from_json: Callable[[bytes], Any], data: bytes) -> Any:
         """Pydantic reads a number as a float, even for a Decimal."""
@@ -141,7 +162,7 @@ def is_bson(kind: type) -> bool:
 
 def _reader(kind: Any) -> Callable[[Any], Any] | None:
     if issubclass(kind, msgspec.Struct):
-        return lambda value: hint_of(kind).from_json(payloads.encode(value, kind.__name__, large=True))
+        return lambda value: hint_of(kind).from_exact_json(payloads.encode(value, kind.__name__, large=True))
     if kind is bytearray:
         return lambda value: bytearray(value.encode() if isinstance(value, str) else value)
     if is_bson(kind) and kind.__name__ in ("ObjectId", "Decimal128"):
@@ -178,7 +199,7 @@ def _read_as(kind: type, read: Callable[[Any], Any], value: Any) -> Any:
 def _custom(kind: Any, value: Any) -> Any:
     """Read a field of a Struct whose type msgspec does not know."""
     try:
-        return hint_of(kind).from_json(msgspec.json.encode(value))
+        return hint_of(kind).from_exact_json(msgspec.json.encode(value))
     except pydantic.ValidationError as error:
         # Its own text quotes the value.
         raise ValueError(error.errors()[0]["msg"]) from None
