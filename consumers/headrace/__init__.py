@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Suspend,
         Unavailable,
     )
+    from headrace.model.flows import InvalidFlow
     from headrace.model.runs import Status
     from headrace.model.streams import Chunk
     from headrace.sdk.app import App
@@ -62,6 +63,7 @@ __all__ = [
     "HeadraceError",
     "Hook",
     "HookNotFound",
+    "InvalidFlow",
     "Lock",
     "OnRow",
     "OnTopic",
@@ -112,6 +114,7 @@ _HOMES = {
         "Suspend",
         "Unavailable",
     ),
+    "model.flows": ("InvalidFlow",),
     "model.runs": ("Status",),
     "model.streams": ("Chunk",),
     "sdk.app": ("App",),

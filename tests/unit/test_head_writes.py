@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from headrace.model.records import Position
 from headrace.model.runs import CANCELLED, Head, Ongoing, Parked, SlowStep, Status, Unclaim
 from headrace.store import transitions
@@ -106,6 +108,23 @@ async def a_long_life(store):
     await delete_batch(store.database, "runs", ["w/d"])
     yield "ERASE"
 
+    await heads.insert([waiting := born(transitions.GROUP, "f", reason="ungrouped", look=1)])
+    yield "GROUP"
+    await store.groups.look_later([(["w/f"], 2)], [])
+    yield "PUT_OFF"
+    await store.groups.join([replace(waiting, reason="debounce", group="burst", arrived=3, look=4, size=5)])
+    yield "JOIN_GROUP"
+    await store.groups.look_later([], [("burst", 3, 6)])
+    yield "PUT_OFF_GROUP"
+    await store.groups.merge([(["w/f"], "burst", "run")])
+    yield "MERGE"
+    await heads.insert([born(transitions.GROUP, "g", reason="ungrouped", look=1)])
+    yield "GROUP"
+    await store.groups.refuse([("w/g", CANCELLED)])
+    yield "REFUSE_UNGROUPED"
+    await heads.insert([born(transitions.MERGE_AT_ONCE, "h", merged_into="run", error=CANCELLED, ended=1)])
+    yield "MERGE_AT_ONCE"
+
 
 def test_every_row_describes_the_write_that_is_built_from_it():
     async def main():
@@ -124,4 +143,4 @@ def test_every_row_describes_the_write_that_is_built_from_it():
         return seen
 
     # A refund needs a recovery before it, and a hand-back after it.
-    assert sorted(asyncio.run(main())) == sorted([*transitions.TABLE, "RECOVER", "HAND_BACK"])
+    assert sorted(asyncio.run(main())) == sorted([*transitions.TABLE, "RECOVER", "HAND_BACK", "GROUP"])

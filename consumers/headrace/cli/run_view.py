@@ -46,6 +46,7 @@ def print_detail(detail: RunDetail) -> None:
         "attempt": None,
         "retries": run.retries or None,
         "merged": run.merged or None,
+        "is_flow": "yes" if run.is_flow else None,
         "error": run.error and _failure(run.error),
         "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
         "awaits_signals": ", ".join(run.awaits_signals),

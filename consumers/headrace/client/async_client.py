@@ -11,6 +11,7 @@ from headrace.client.async_run import AsyncRun, Expected, signal_message
 from headrace.client.connection import Connection, new_id
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
+from headrace.client.flows import AsyncFlows
 from headrace.client.hooks import AsyncHooks
 from headrace.client.large_values import LargeOutgoing
 from headrace.client.locks import AsyncLocks
@@ -69,6 +70,7 @@ class AsyncClient:
         self.rows = AsyncRows(self._connection)
         self.workspaces = AsyncWorkspaces(self._connection)
         self.retention = AsyncRetention(self._connection)
+        self.flows = AsyncFlows(self._connection)
         self.hooks = AsyncHooks(self._connection)
         self.locks = AsyncLocks(self._connection)
         self.runs = AsyncRuns(self._connection)

@@ -8,6 +8,7 @@ from headrace.client.async_client import AsyncClient, Input, StartLane, StartOpt
 from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, blocking
 from headrace.client.controls import Limits, Schedules, Workflows
 from headrace.client.finding import Runs
+from headrace.client.flows import Flows
 from headrace.client.hooks import Hooks
 from headrace.client.locks import AsyncLocks
 from headrace.client.retention import Retention
@@ -60,6 +61,10 @@ class Client(Blocking):
             self._closed = True
             self._runner.call(self._wrapped.close())
             self._runner.close()
+
+    @property
+    def flows(self) -> Flows:
+        return Flows(self._runner, self._wrapped.flows)
 
     @property
     def hooks(self) -> Hooks:

@@ -61,6 +61,8 @@ class RunDescription:
     # For a MERGED start, the run that took its place; and for that run, how many starts it took.
     merged_into: str | None = None
     merged: int = 0
+    # Whether it is the run of a flow. `version` is then the flow's.
+    is_flow: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ def describe(head: Head) -> RunDescription:
         run_id=head.run_id,
         status=head.status,
         workflow=head.workflow,
-        version=head.version,
+        version=head.flow or head.version,
+        is_flow=head.flow is not None,
         attempt=head.attempt,
         waiting_for=_waiting_for(head),
         error=None if head.merged_into else head.error,

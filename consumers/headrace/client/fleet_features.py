@@ -32,6 +32,11 @@ class FleetFeatures:
                 raise kind(f"Cannot tell whether every worker understands `{feature}`, so nothing was done: {error}")
         if older := (self._lacking or {}).get(feature):
             who = older[0] + (f" and {len(older) - 1} more" if len(older) > 1 else "")
+            if feature is Feature.FLOWS:
+                raise Refused(
+                    f"A worker that cannot run flows is alive ({who}), and would drop their triggers. Nothing was "
+                    "done: upgrade it, with the extra `headrace[flows]`, and try again"
+                )
             raise Refused(
                 f"A worker of an earlier release is alive ({who}), and does not understand `{feature}`. "
                 "Nothing was done: finish the upgrade, and try again"

@@ -118,6 +118,7 @@ def _start(head: Head, input: bytes, run_id: str | None, verb: str, request: byt
         cause=head.cause,
         tags=from_stored(head.tags) or None,
         origin=head.run_id,
+        only_python=head.flow is None and head.version is not None,
     )
 
 

@@ -79,3 +79,5 @@ STATE = CallKey("@state")
 ON_FAILURE = "@on_failure"
 # Before a step's key, in the facts that count its starts which had no outcome.
 EXECUTIONS = "@executions "
+# Before a checksum of a flow's expressions, in the facts that hold what they gave.
+VALUES = "@values "

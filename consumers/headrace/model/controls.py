@@ -11,6 +11,8 @@ DEFAULTS = "defaults"
 FOREVER = 2**62
 ERASURES = "erased"
 RETENTION = "retention"
+# Its `revision` is new whenever any flow has changed.
+FLOWS = "flows"
 # A workspace stays closed this long after it is empty. That outlasts cached data keys, and small errors of clocks.
 REOPEN_AFTER_MS = 5000
 

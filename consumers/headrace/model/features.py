@@ -34,6 +34,8 @@ class Feature(StrEnum):
     LARGE_VALUES = "large-values"
     # Starts that wait in a debounce or a batch, or have been merged into another run.
     MERGED_STARTS = "merged-starts"
+    # Tenants' flows and their runs. A worker has it only with the extra `flows`.
+    FLOWS = "flows"
 
 
 FEATURES = frozenset(Feature)

@@ -48,6 +48,7 @@ class Start(Envelope, tag="start", kw_only=True):
     origin_step: Annotated[str, Meta(max_length=400, description=_OF_FORKS)] | None = None
     copy_id: Annotated[str, Meta(pattern="^[0-9a-f]{0,32}$", description=_OF_FORKS)] = ""
     copy_pages: Annotated[int, Meta(ge=0, le=10_000, description=_OF_FORKS)] = 0
+    only_python: Annotated[bool, Meta(description="Start the app's workflow, even if a flow has its name")] = False
 
 
 class Named(Envelope, kw_only=True):

@@ -143,6 +143,11 @@ class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
     hold: str | None = None
     # Why it was held or redirected.
     reason: str | None = None
+    # For the run of a flow: the version that it stays on, and a checksum of that.
+    flow: int | None = None
+    flow_mark: int = 0
+    # For a flow's sub-process: the identity of the run that began them all.
+    tree: str | None = None
     # The control that this start goes through, if any. Its input is then not a run's, and it never has an owner.
     joins: str | None = None
     # While it waits there: its group's name, when it joined that, and when a worker must look at it.

@@ -163,6 +163,16 @@ def _master_key(key: object, number: int) -> str:
     return base64.b64encode(raw).decode()
 
 
+class FlowWorksheet(_Section):
+    workspace_field: Annotated[str, Field(min_length=1)]
+
+
+class FlowSettings(_Section):
+    allow_networks: tuple[str, ...] = ()
+    source_uri: str | None = Field(default=None, repr=False)
+    worksheets: dict[str, FlowWorksheet] = Field(default_factory=dict)
+
+
 class WorksheetSettings(_Section):
     flood: RateText = "1000/s"
 
@@ -181,6 +191,7 @@ class Settings(BaseSettings):
     quarantine: QuarantineSettings = Field(default_factory=QuarantineSettings)
     worksheets: WorksheetSettings = Field(default_factory=WorksheetSettings)
     encryption: EncryptionSettings = Field(default_factory=EncryptionSettings)
+    flows: FlowSettings = Field(default_factory=FlowSettings)
     partitions: Count | dict[str, Count] = DEFAULT_PARTITIONS
     replicas: Count = 1
     threads: Count | None = None

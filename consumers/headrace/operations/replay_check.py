@@ -74,7 +74,7 @@ async def _replay(store: Store, catalog: Catalog, head: Head, journal: list[Entr
     execution, now = Execution(catalog, 1, head, FEATURES, muted=True), store.now()
     decision = contained(execution, Begin(journal), now)
     while decision.needs is not None:
-        decision = contained(execution, Loaded(await store.values.get(head.key, decision.needs)), now)
+        decision = contained(execution, Loaded(await store.load(head.key, decision.needs)), now)
     unclaim = execution.unclaim(Handover(False, 0, ""), now)
     contained(execution, Close(), now)
     if unclaim.parked is not None:

@@ -49,6 +49,7 @@ class WorkflowDefinition:
     tags: TagsFunction | None = None
     debounce: Debounce | None = None
     batch: Batch | None = None
+    offered: bool = False
 
     @cached_property
     def signature(self) -> Signature:
@@ -130,6 +131,7 @@ class App:
         self.lifespan = lifespan
         self.on_failure = on_failure
         self._steps: list[StepDefinition] = []
+        self._offered_steps: list[StepDefinition] = []
         self._workflows: dict[str, dict[int, WorkflowDefinition]] = {}
         self._hooks: list[Hook] = []
         self._included: list[App] = []
@@ -183,6 +185,7 @@ class App:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         heartbeat_timeout: Duration | None = None,
+        offer: bool = False,
     ) -> Callable[[_Function], _Function]: ...
     def step(
         self,
@@ -193,6 +196,7 @@ class App:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         heartbeat_timeout: Duration | None = None,
+        offer: bool = False,
     ) -> Any:
         """Give any callable a name, retries and a timeout as a step. It stays what it was.
 
@@ -205,6 +209,8 @@ class App:
                 raise ConfigError(f"app.step takes a callable, not a {type(function).__name__}")
             definition = StepDefinition(function, step_name, retry or Retry(), timeout, self, heartbeat_timeout)
             self._steps.append(definition)
+            if offer:
+                self._offered_steps.append(definition)
             try:
                 setattr(function, _DEFINITION, definition)
             except (AttributeError, TypeError, ValueError):
@@ -232,6 +238,7 @@ class App:
         tags: TagsFunction | None = None,
         debounce: Debounce | None = None,
         batch: Batch | None = None,
+        offer: bool = False,
     ) -> Callable[[_Workflow], _Workflow]: ...
     def workflow(
         self,
@@ -250,11 +257,12 @@ class App:
         tags: TagsFunction | None = None,
         debounce: Debounce | None = None,
         batch: Batch | None = None,
+        offer: bool = False,
     ) -> Any:
         """Make an `async def` that takes `ctx`, and at most one input, a workflow.
 
         `tags` is given each run's input when the run begins, and returns tags for it.
-        With `batch`, the input is a list.
+        With `batch`, the input is a list. With `offer`, any workspace's flows may start it.
         """
 
         def register(function: _Workflow) -> _Workflow:
@@ -270,7 +278,7 @@ class App:
             definition = self._add(function, name, version, slow, rate, deadline)
             definition.lock, definition.triggers, definition.schedules = lock, _several(trigger), _several(schedule)
             definition.on_failure, definition.tags = on_failure, tags
-            definition.debounce, definition.batch = debounce, batch
+            definition.debounce, definition.batch, definition.offered = debounce, batch, offer
             return function
 
         return register if function is None else register(function)

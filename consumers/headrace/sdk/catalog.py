@@ -8,7 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from headrace.model.errors import ConfigError
+from headrace.model.flows import LABEL, FlowVersion
 from headrace.model.notices import warn_once
+from headrace.model.runs import Head
 from headrace.sdk.app import App, WorkflowDefinition, definition_of, workflow_name
 from headrace.sdk.failures import FailedRun
 from headrace.sdk.loading import resources_of
@@ -27,6 +29,10 @@ class Catalog:
         self.versions = app._all_workflows()
         self.newest = {name: versions[max(versions)] for name, versions in self.versions.items()}
         self.grouped = {name for name, each in self.newest.items() if each.debounce or each.batch}
+        self.offered_steps = _by_name([step for each in apps for step in each._offered_steps])
+        # The flows that runs have lately needed, each with its document's size; see `engine/replay/flows.py`.
+        self.flows: dict[tuple[FlowVersion, int], tuple[WorkflowDefinition, int]] = {}
+        self.flow_bytes = 0
         self._root_handler = self._handler(app.on_failure)
         self._handlers: dict[WorkflowDefinition, str | None] = {}
         for each, outer in apps.items():
@@ -43,6 +49,16 @@ class Catalog:
     def known_name(self, workflow: str) -> str:
         """The name, or "unknown" if the app has no such workflow: messages must not make new labels or keys."""
         return workflow if workflow in self.newest else "unknown"
+
+    def label_of(self, head: Head) -> str:
+        return self.known_name(head.workflow) if head.flow is None else LABEL
+
+    def has_code_for(self, head: Head) -> bool:
+        return head.flow is not None or head.workflow in self.newest
+
+    def version_for(self, head: Head) -> int | None:
+        """The version that a new run begins on."""
+        return head.flow or (self.newest[head.workflow].version if head.workflow in self.newest else None)
 
     def find(self, name: str, version: int | None) -> WorkflowDefinition | None:
         """Look up that version of a workflow, or with None its newest."""
@@ -76,6 +92,14 @@ class Catalog:
                 has_own = app.lifespan is not None or not outer
                 found[app] = await stack.enter_async_context(resources_of(app.lifespan)) if has_own else found[outer[0]]
             yield OwnResources(found)
+
+
+def _by_name(offered: list[StepDefinition]) -> dict[str, StepDefinition]:
+    steps: dict[str, StepDefinition] = {}
+    for step in offered:
+        if steps.setdefault(step.name, step) is not step:
+            raise ConfigError(f"two steps are offered as {step.name}; give one a name= of its own")
+    return steps
 
 
 def _check_decorators(definition: WorkflowDefinition) -> None:

@@ -12,7 +12,7 @@ from headrace.store.database import Database, Document, is_missing_index
 from headrace.store.decoding import decode
 from headrace.store.large import fill_in
 from headrace.store.names import Names
-from headrace.store.schema import RUNS, any_of, from_document, grouped, is_newer, to_document
+from headrace.store.schema import ANY_NAME, RUNS, any_of, from_document, grouped, is_newer, to_document
 from headrace.store.transition_kinds import HeadUpdate, update_heads
 from headrace.store.unreadable import report_unreadable
 
@@ -188,14 +188,12 @@ class Heads:
 
     async def parked(self, workflow: str, versions: Collection[int], lanes: Collection[str], worker: str) -> list[Head]:
         """Parked runs that this worker may be able to continue, and has not tried. Inputs are as from `read`."""
-        where = {
-            "workflow": workflow,
-            "parked.since": {"$gte": 0},
-            "parked.by": {"$ne": worker},
-            "version": {"$in": [None, *versions]},
-            "lane": {"$in": list(lanes)},
-            "status": _CLAIMABLE,
-        }
+        where = _parked_elsewhere(lanes, worker) | {"workflow": workflow, "version": {"$in": [None, *versions]}}
+        return _heads(await self._database.find(RUNS, where, fields=_FIELDS, limit=200, index="parked", spare="input"))
+
+    async def parked_flows(self, lanes: Collection[str], worker: str) -> list[Head]:
+        """As `parked`, for the runs of flows."""
+        where = _parked_elsewhere(lanes, worker) | {"workflow": ANY_NAME, "flow": {"$gte": 1}}
         return _heads(await self._database.find(RUNS, where, fields=_FIELDS, limit=200, index="parked", spare="input"))
 
     def parked_workflows(self, among: Collection[str] | None = None) -> Names:
@@ -206,6 +204,15 @@ class Heads:
         """Make failed runs due again, if they have had exactly `retries` so far. So repeating it changes nothing."""
         update = transitions.RETRY.update(keys=list(keys), retries=retries or None, now=self._database.now_ms())
         return await update_heads(self._database, [update])
+
+
+def _parked_elsewhere(lanes: Collection[str], worker: str) -> Document:
+    return {
+        "parked.since": {"$gte": 0},
+        "parked.by": {"$ne": worker},
+        "lane": {"$in": list(lanes)},
+        "status": _CLAIMABLE,
+    }
 
 
 def _heads(documents: Sequence[Document]) -> list[Head]:

@@ -89,6 +89,10 @@ STREAM_URLS = _collection(
 )
 VALUES = _collection("values", _index("check", "check"), per_run=True)
 CLOSINGS = _collection("closings", _index("due", "due"), sharded=True)
+FLOWS = _collection("flows", _index("changed", "changed"))
+FLOW_VERSIONS = _collection("flow_versions")
+FLOW_TREES = _collection("flow_trees", _index("expires", "expires"), sharded=True, lapses=True)
+OFFERS = _collection("offers")
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True

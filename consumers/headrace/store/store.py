@@ -1,10 +1,13 @@
 """The whole store, on one database."""
 
+from headrace.model.flows import FlowVersion
+from headrace.model.large_values import Reference
 from headrace.store.controls import Controls
 from headrace.store.database import Database
 from headrace.store.due import DueRuns
 from headrace.store.erasures import Erasures
 from headrace.store.expiry import Expiry
+from headrace.store.flows import Flows
 from headrace.store.fork_copies import ForkCopies
 from headrace.store.groups import Groups
 from headrace.store.heads import Heads
@@ -36,6 +39,7 @@ class Store:
         self.due = DueRuns(database)
         self.held = HeldRuns(database)
         self.groups = Groups(database)
+        self.flows = Flows(database)
         self.workers = Workers(database)
         self.meters = Meters(database)
         self.controls = Controls(database)
@@ -46,3 +50,7 @@ class Store:
     async def prepare(self) -> None:
         await self.database.prepare(INDEXES)
         await self.database.sync_clock()
+
+    async def load(self, key: str, needed: Reference | FlowVersion) -> bytes | None:
+        """What a run's replay has paused for. Raises KeyMissing."""
+        return await (self.flows.document(needed) if isinstance(needed, FlowVersion) else self.values.get(key, needed))

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from headrace.model.features import FEATURES
+from headrace.flows.expressions import can_evaluate
+from headrace.model.features import FEATURES, Feature
 from headrace.model.runs import STORED_FORMAT
 from headrace.store.database import Database, Document, Update
 from headrace.store.schema import WORKERS
@@ -13,7 +14,8 @@ class Workers:
         self._database = database
 
     async def register(self, worker: str, expires: int, about: Document) -> None:
-        document = {"_id": worker, "v": STORED_FORMAT, "expires": expires, "features": sorted(map(str, FEATURES))}
+        features = FEATURES if can_evaluate() else FEATURES - {Feature.FLOWS}
+        document = {"_id": worker, "v": STORED_FORMAT, "expires": expires, "features": sorted(map(str, features))}
         await self._database.insert(WORKERS, [document | about])
 
     async def beat(self, worker: str, expires: int, about: Document) -> bool:

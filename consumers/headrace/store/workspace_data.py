@@ -10,7 +10,7 @@ from headrace.store.paging import by_id
 from headrace.store.schema import CLOSINGS, CONTROLS, KEYS, METERS, PER_RUN, RUNS, TICKETS, under
 
 # They hold nothing of any workspace. A test demands that each collection is here or in `_places`.
-OF_THE_FLEET = (schema.WORKERS, schema.LISTENERS, schema.REDRIVES, schema.WATCHERS)
+OF_THE_FLEET = (schema.WORKERS, schema.LISTENERS, schema.REDRIVES, schema.WATCHERS, schema.OFFERS)
 _AT_ONCE = 500
 
 
@@ -19,6 +19,7 @@ def _places(workspace: str) -> list[tuple[str, Document, str]]:
     scope = escape(workspace)
     return [
         (KEYS, {"workspace": workspace}, "_id_"),
+        *((each, {"_id": under(scope)}, "_id_") for each in (schema.FLOWS, schema.FLOW_VERSIONS, schema.FLOW_TREES)),
         *(
             (each, {"_id": under(scope)}, "_id_")
             for each in (schema.SCHEDULES, schema.DATA_KEYS, CLOSINGS, RUNS, *PER_RUN)

@@ -20,6 +20,7 @@ from headrace.engine.replay.mailbox import Mailbox
 from headrace.engine.replay.programs import Handled
 from headrace.fleet.runs.containment import contained
 from headrace.model.errors import BadInput
+from headrace.model.flows import FlowVersion
 from headrace.model.journal import Entry, Saved
 from headrace.model.large_values import Reference
 from headrace.model.payloads import types_of, with_types
@@ -173,8 +174,8 @@ class CheckedExecution(Execution):
         self._stand_in = stand_in
         self._report = report
         self._journal: list[Entry] = []
-        self._needs: Reference | None = None
-        self._loaded: dict[Reference, bytes | None] = {}
+        self._needs: Reference | FlowVersion | None = None
+        self._loaded: dict[Reference | FlowVersion, bytes | None] = {}
         self._checked: tuple[object, int] = (None, 0)
 
     def handle(self, event: Event, now: int) -> Decision:

@@ -11,6 +11,7 @@ from headrace.engine.failures import CLEANED_UP, AwaitsUpgrade, Runaway, stopped
 from headrace.engine.replay.closing import Closing
 from headrace.engine.replay.executions import count_crashes, count_unfinished, voided_attempts
 from headrace.engine.replay.failure_reports import report_failure
+from headrace.engine.replay.flows import find_flow
 from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.engine.replay.history import read_history
 from headrace.engine.replay.interface import (
@@ -102,6 +103,7 @@ class Execution:
         self._deadline: int | None = None
         self._runaway: Runaway | None = None
         self._paused: Loading[None] | None = None
+        self._flow: WorkflowDefinition | None = None
         # Entries that wait for others to be written with.
         self._crash_counts: Sequence[Entry] = ()
         # Steps that the owner has been given and has not reported on, and steps that the code has given up.
@@ -398,9 +400,12 @@ class Execution:
         if summary.saved is not None:
             summary.saved = yield from load_entry(summary.saved)
         try:
+            if head.flow is not None:
+                self._flow = yield from self._find_flow()
             code = self._open_generation(now)
         except Mismatch as missing:
-            if summary.version is None and head.parked and now - head.parked.since >= UNKNOWN_WORKFLOW_AFTER_MS:
+            is_unknown = summary.version is None and head.flow is None
+            if is_unknown and head.parked and now - head.parked.since >= UNKNOWN_WORKFLOW_AFTER_MS:
                 why = failure(Code.UNKNOWN_WORKFLOW, f"No worker has a workflow named {head.workflow}")
                 summary.end(Ended(Status.FAILED, now, failure=why))
                 report_failure(self._catalog, summary)
@@ -432,6 +437,9 @@ class Execution:
             code.record(Failed(in_flight, now, why), now, Capped(head.attempt), WriteDeadLetter(why))
         self._follow_verdict(now)
 
+    def _find_flow(self) -> Loading[WorkflowDefinition]:
+        return find_flow(self._catalog, self.head)
+
     def _has_run(self, history: Sequence[Entry]) -> bool:
         """Whether an earlier owner began this generation's code. One may let go between a save and the next."""
         head = self.head
@@ -440,7 +448,7 @@ class Execution:
         return not all(map(is_note, history))
 
     def _open_generation(self, now: int) -> LiveInterpreter:
-        definition = choose_definition(self._catalog, self._summary)
+        definition = choose_definition(self._catalog, self._summary, self._flow)
         self._deadline = deadline_of(self.head, definition)
         generation = Generation(self._summary, now, self._abandoned, self._features, self._public_url)
         self._code = self._interpret(definition, generation)

@@ -21,6 +21,7 @@ def report_failure(catalog: Catalog, summary: JournalSummary) -> None:
     if ended is None or ended.status is not Status.FAILED or ended.failure is None:
         return
     definition = catalog.find(head.workflow, summary.version) or catalog.find(head.workflow, None)
+    definition = definition if head.flow is None else None
     handler = catalog.on_failure(definition)
     if handler is None or handler in (*head.cause, head.workflow):
         return

@@ -8,6 +8,7 @@ from msgspec import Struct
 from headrace.engine.failures import Runaway
 from headrace.engine.replay.mailbox import MailRequest
 from headrace.engine.replay.recorded import StepCall
+from headrace.model.flows import FlowVersion
 from headrace.model.journal import Ended, Entry
 from headrace.model.large_values import Reference
 from headrace.model.letters import Letter, Unread
@@ -143,5 +144,5 @@ class Decision(Struct, gc=False):
     awaits_signal: bool = False
     # The code had to be stopped. The owner gives the run up, or sends it where it can do no harm.
     runaway: Runaway | None = None
-    # The replay has paused for this large value. Until it is Loaded, only Park, GiveUp and Close may be sent.
-    needs: Reference | None = None
+    # The replay has paused for this large value or flow. Until it is Loaded, only Park, GiveUp and Close may be sent.
+    needs: Reference | FlowVersion | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from typing import TypeVar
 
+from headrace.model.flows import FlowVersion
 from headrace.model.journal import Entry
 from headrace.model.large_values import Reference, reference_of, references_of, restored, with_loaded
 from headrace.model.payloads import with_types
@@ -10,7 +11,7 @@ from headrace.model.payloads import with_types
 _Result = TypeVar("_Result")
 _Entry = TypeVar("_Entry", bound=Entry)
 # Work that yields what it needs, and is sent the value.
-Loading = Generator[Reference, bytes | None, _Result]
+Loading = Generator[Reference | FlowVersion, bytes | None, _Result]
 
 
 def load_entry(entry: _Entry) -> Loading[_Entry]:

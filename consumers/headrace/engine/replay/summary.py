@@ -4,7 +4,7 @@ from itertools import chain
 
 from msgspec import Raw
 
-from headrace.model.call_keys import EXECUTIONS, REPORT_TO_PARENT, STATE, CallKey
+from headrace.model.call_keys import EXECUTIONS, REPORT_TO_PARENT, STATE, VALUES, CallKey
 from headrace.model.errors import Code
 from headrace.model.hooks import digest_of
 from headrace.model.journal import (
@@ -56,6 +56,7 @@ class JournalSummary:
         self.retries = 0
         self.outcomes = 0
         self.facts: dict[CallKey, int] = {}
+        self.values: dict[CallKey, Fact] = {}
         self.attempts: dict[CallKey, AttemptFailed] = {}
         # By call: the starts that had no outcome, and the attempts that operators' retries have voided.
         self.unfinished: dict[str, int] = {}
@@ -139,6 +140,8 @@ class JournalSummary:
                 self.state = bytes(entry.state)
             case Fact() if entry.call.startswith(EXECUTIONS):
                 self.unfinished[entry.call.removeprefix(EXECUTIONS)] = entry.value
+            case Fact() if entry.call.startswith(VALUES):
+                self.values[entry.call] = entry
             case Fact():
                 self.facts[entry.call] = entry.value
             case StartChild():

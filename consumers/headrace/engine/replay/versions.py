@@ -8,11 +8,15 @@ from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.catalog import Catalog
 
 
-def choose_definition(catalog: Catalog, summary: JournalSummary) -> WorkflowDefinition:
+def choose_definition(catalog: Catalog, summary: JournalSummary, flow: WorkflowDefinition | None) -> WorkflowDefinition:
     """The run's own version. A run that has none takes the newest, and so does an entity between two messages.
 
     It raises Mismatch if this worker does not have that code.
     """
+    if flow is not None:
+        if summary.version is None:
+            summary.add(Adopted(flow.version))
+        return flow
     name, saved = summary.head.workflow, summary.saved
     version, newest = summary.version, catalog.newest.get(name)
     between_messages = saved is not None and saved.entity and not summary.outcomes

@@ -170,10 +170,15 @@ class Policy:
         soft, hard = self.limits(workspace)
         everywhere = self.controls.get(workflow_id(workflow)) or Control("")
         here = self.controls.get(workflow_id(workflow, workspace)) or Control("")
-        own = _rate(everywhere.rate) if everywhere.rate else None
+        # Only a flow has a rate in one workspace.
+        own = _rate(rate) if (rate := here.rate or everywhere.rate) else None
         fleet = self.controls.get(DEFAULTS) or Control("")
         # A limit that has been lifted may have left runs held, which new ones must not overtake.
-        lifted = everywhere.has_held or (fleet.has_held_default if workspace == DEFAULT_WORKSPACE else fleet.has_held)
+        lifted = (
+            everywhere.has_held
+            or here.has_held
+            or (fleet.has_held_default if workspace == DEFAULT_WORKSPACE else fleet.has_held)
+        )
         ever_stopped = everywhere.paused_until or here.paused_until or limits_id(workspace) in self.controls
         return Rules(
             hard,

@@ -10,6 +10,11 @@ from uuid import UUID
 from msgspec import Struct
 
 from headrace.engine.failures import describe
+from headrace.flows import expressions
+from headrace.flows.expressions import ExpressionError
+from headrace.flows.fields import fit_input
+from headrace.flows.templates import Template
+from headrace.flows.values import CODEC, as_text
 from headrace.model import payloads
 from headrace.model.durations import to_datetime
 from headrace.model.errors import BadInput, Code
@@ -69,7 +74,26 @@ class KeyCall(Struct, array_like=True, tag=True, gc=False):
     types: str
 
 
-FunctionCall = RowFilterCall | IdentifyCall | DecodeCall | QueryCall | KeyCall
+class FlowKeyCall(Struct, array_like=True, tag=True, gc=False):
+    """As KeyCall, for a flow. `key` is what its document has, and `fields` are those of its input."""
+
+    workflow: str
+    of_batch: bool
+    input: bytes
+    types: str
+    key: Any
+    fields: dict[str, Any] | None
+
+
+class ExpressionCall(Struct, array_like=True, tag=True, gc=False):
+    """CEL expressions, with what they read. It gives their values as JSON with its types, or an ExpressionError."""
+
+    texts: list[str]
+    data: bytes
+    types: str
+
+
+FunctionCall = RowFilterCall | IdentifyCall | DecodeCall | QueryCall | KeyCall | FlowKeyCall | ExpressionCall
 _FUNCTIONS: dict[object, str] = {RowFilterCall: "`when`", DecodeCall: "`decode`"}
 
 
@@ -78,6 +102,10 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
     try:
         if isinstance(call, QueryCall):
             return _ask(catalog, call)
+        if isinstance(call, ExpressionCall):
+            return _expressions(call)
+        if isinstance(call, FlowKeyCall):
+            return _flow_key(call)
         if isinstance(call, KeyCall):
             return _key(catalog.newest[call.workflow], call)
         trigger = catalog.newest[call.workflow].triggers[call.trigger]
@@ -111,7 +139,10 @@ def outline(catalog: Catalog) -> set[tuple[str, int, str]]:
 def failed(call: FunctionCall, what_happened: str, type: str = "") -> Failure:
     if isinstance(call, QueryCall):
         return failure(Code.QUERY_FAILED, f"The query {call.name} of {call.workflow} {what_happened}", type)
-    if isinstance(call, KeyCall):
+    if isinstance(call, ExpressionCall):
+        is_slow = "did not return" in what_happened
+        return failure(Code.LIMIT_EXCEEDED, f"the expression {what_happened if is_slow else 'took too much memory'}")
+    if isinstance(call, KeyCall | FlowKeyCall):
         control = "batch" if call.of_batch else "debounce"
         return failure(Code.KEY_FAILED, f"The key function of the {control} of {call.workflow} {what_happened}", type)
     function = _FUNCTIONS.get(call.__class__, "`run_id` or `workspace`")
@@ -134,6 +165,30 @@ def _key(definition: WorkflowDefinition, call: KeyCall) -> str | Failure:
         return failure(error.code, error.message)
     control = definition.batch if call.of_batch else definition.debounce
     return key_text(control.key(value)) if control and control.key else ""
+
+
+def _flow_key(call: FlowKeyCall) -> str | Failure:
+    try:
+        scope = {"input": fit_input(call.fields, CODEC.decode(call.input, call.types))}
+    except BadInput as error:
+        return failure(error.code, error.message)
+    template = Template(call.key, ())
+    try:
+        key = template.fill(expressions.evaluate([each.text for each in template.expressions], scope))
+    except ExpressionError as error:
+        return failed(call, f"failed: {error.message}")
+    return "" if call.key is None else failed(call, "gave null") if key is None else as_text(key)
+
+
+def _expressions(call: ExpressionCall) -> tuple[bytes, str] | ExpressionError | Failure:
+    try:
+        data = CODEC.encode(expressions.evaluate(call.texts, CODEC.decode(call.data, call.types)))
+        payloads.check_limits(data, "what the expression gave")
+    except ExpressionError as error:
+        return error
+    except BadInput as error:
+        return failure(error.code, error.message)
+    return bytes(data), payloads.types_of(data)
 
 
 def key_text(key: object) -> str:

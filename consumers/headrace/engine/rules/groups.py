@@ -2,13 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from headrace.engine.rules.functions import FlowKeyCall, KeyCall
+from headrace.flows.definition import Outline, batch_of, debounce_of
 from headrace.model.durations import to_ms
 from headrace.model.groups import BATCH, DEBOUNCE, Control, Group, Member
 from headrace.model.large_values import own_types, reference_of
 from headrace.model.payloads import MAX_BYTES, MAX_TYPES_BYTES
 from headrace.model.runs import Head, order_at
 from headrace.sdk.app import WorkflowDefinition
+from headrace.sdk.groups import Batch, Debounce
 from headrace.sdk.steps import chain_of
 from headrace.sdk.values import shapes
 
@@ -18,16 +22,43 @@ BATCH_BYTES = MAX_BYTES - 10_000
 _TYPES_WEIGHT = -(-MAX_BYTES // MAX_TYPES_BYTES)
 
 
-def first_control(definition: WorkflowDefinition) -> Control | None:
-    return DEBOUNCE if definition.debounce else BATCH if definition.batch else None
+class Controls(NamedTuple):
+    """The debounce and the batch of a workflow or a flow."""
+
+    debounce: Debounce | None
+    batch: Batch | None
+    source: WorkflowDefinition | Outline
+
+    @classmethod
+    def of_flow(cls, outline: Outline) -> "Controls":
+        debounce, batch = outline.debounce, outline.batch
+        return cls(
+            None if debounce is None else debounce_of(debounce), None if batch is None else batch_of(batch), outline
+        )
+
+    @property
+    def first(self) -> Control | None:
+        return DEBOUNCE if self.debounce else BATCH if self.batch else None
+
+    def call_for(self, head: Head, json: bytes, types: str) -> KeyCall | FlowKeyCall | None:
+        """What checks this input and gives its key. None if there is nothing to check, and the key is empty."""
+        of_batch, source = head.joins == BATCH, self.source
+        if (control := self.batch if of_batch else self.debounce) is None:
+            return None
+        if isinstance(source, WorkflowDefinition):
+            is_needed = control.key is not None or not source.item.hint.is_any
+            return KeyCall(head.workflow, of_batch, json, types) if is_needed else None
+        key = ((source.batch if of_batch else source.debounce) or {}).get("key")
+        is_needed = key is not None or source.fields is not None
+        return FlowKeyCall(head.workflow, of_batch, json, types, key, source.fields) if is_needed else None
 
 
-def group_of(head: Head, definition: WorkflowDefinition, key: str) -> Group:
+def group_of(head: Head, controls: Controls, key: str) -> Group:
     digest = hashlib.blake2b(key.encode(), digest_size=10).hexdigest()
     scope = (head.workspace, head.workflow)
-    if head.joins == BATCH and (batch := definition.batch):
+    if head.joins == BATCH and (batch := controls.batch):
         return Group(*scope, BATCH, to_ms(batch.max_wait), to_ms(batch.max_wait), batch.max_size, digest)
-    if head.joins == DEBOUNCE and (debounce := definition.debounce):
+    if head.joins == DEBOUNCE and (debounce := controls.debounce):
         return Group(*scope, DEBOUNCE, to_ms(debounce.period), to_ms(debounce.max_wait), 0, digest)
     # A deploy has removed the control since the start came, so it goes on at once, and alone.
     return Group(*scope, DEBOUNCE, 0, 0, 0, head.order)

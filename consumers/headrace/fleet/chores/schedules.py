@@ -157,6 +157,7 @@ def _records(state: ScheduleState) -> list[Outgoing]:
             run_id=run_id,
             input=Raw(state.plan.input),
             types=state.plan.types,
+            only_python=state.seen is not None,
         )
         records.append(Outgoing(MAIN, run_id.encode(), encode_message(start)))
     return records

@@ -200,6 +200,7 @@ def _start_of(work: _Work, heads: Sequence[Head]) -> MergedStart:
         input=Raw(json),
         types=types,
         cause=work.merge.cause,
+        only_python=last.flow is None,
         tags=from_stored(tuple(tag for tag in last.tags if all(tag in head.tags for head in heads))) or None,
         deadline=max(max(deadlines) - at, 1) / 1000 if len(deadlines) == len(heads) else None,
     )

@@ -11,8 +11,10 @@ from headrace.fleet.effects.local import LocalRuns
 from headrace.fleet.effects.locks import LockManager
 from headrace.fleet.effects.mail import MailDelivery
 from headrace.fleet.effects.resumes import ResumeSender
+from headrace.fleet.runtime.flows import FlowDirectory
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.runtime.tasks import Tasks
+from headrace.model.call_keys import ON_FAILURE
 from headrace.model.errors import Code
 from headrace.model.journal import (
     Answer,
@@ -29,7 +31,7 @@ from headrace.model.journal import (
 )
 from headrace.model.large_values import reference_of, references_of
 from headrace.model.letters import RUN_FINISHED, Delivery, Letter
-from headrace.model.runs import STORED_FORMAT, Failure, Head, Status, child_mark, failure, scoped
+from headrace.model.runs import STORED_FORMAT, Failure, Head, Status, child_mark, failure, identity_of, scoped
 from headrace.model.topics import ROUTER
 from headrace.plumbing.batching import Batched
 from headrace.sdk.steps import chain_of
@@ -50,6 +52,7 @@ class Outbox:
         lock_manager: LockManager,
         dead_letters: DeadLetters,
         local: LocalRuns,
+        flows: FlowDirectory,
     ) -> None:
         self._store = store
         self._policy = policy
@@ -58,6 +61,7 @@ class Outbox:
         self._lock_manager = lock_manager
         self._dead_letters = dead_letters
         self._local = local
+        self._flows = flows
         self._insert_children = Batched(tasks, self._flush_children)
         self._peek_orders: Batched[str, dict[str, Document]] = Batched(
             tasks, lambda keys: store.heads.peek(keys, ("order",))
@@ -138,15 +142,41 @@ class Outbox:
             return []
         children = [self._child(parent, start) for start in starts]
         local = LOCAL_CHILDREN if parent.depth < LOCAL_DEPTH else 0
-        failures = await self._insert_children([(each, index < local) for index, each in enumerate(children)])
+        failures = {} if parent.flow is None else await self._find_sub_processes(parent, children, starts)
+        if births := [(each, index < local) for index, each in enumerate(children) if each.order not in failures]:
+            failures |= await self._insert_children(births)
         failed = [(child, failures[child.order]) for child in children if child.order in failures]
-        refused = [(child, why) for child, why in failed if not child.awaited and why.code == Code.STORE_REFUSED]
+        refused = [(child, why) for child, why in failed if not child.awaited and why.code != Code.ALREADY_EXECUTING]
         await self._dead_letters.write([self._dead_letters.of_run(child, why) for child, why in refused])
         return [
             Delivery(parent.key, Letter("child", child.order, child.run_id, failure=why))
             for child, why in failed
             if child.awaited
         ]
+
+    async def _find_sub_processes(
+        self, parent: Head, children: Sequence[Head], starts: Sequence[StartChild]
+    ) -> dict[str, Failure]:
+        """Tie a flow's children to their flows. Returns, by order, why others may not start."""
+        flows, failures = self._flows, {}
+        await flows.load([parent.workspace])
+        for child, start in zip(children, starts, strict=True):
+            if start.call.name == ON_FAILURE:
+                continue
+            flow, workflow = flows.in_force(parent.workspace, child.workflow), flows.catalog.newest.get(child.workflow)
+            if flow is not None and flow.entry.disabled:
+                failures[child.order] = failure(Code.WORKFLOW_DISABLED, f"The flow {child.workflow} is disabled")
+            elif flow is not None:
+                child.flow, child.flow_mark = flow.entry.version, flow.entry.mark
+                child.tree = parent.tree or identity_of(parent)
+            elif workflow is None or not workflow.offered:
+                why = f"There is no flow or offered workflow named {child.workflow}"
+                failures[child.order] = failure(Code.UNKNOWN_WORKFLOW, why)
+        if failures:
+            # An earlier owner may have started it, while the flow was there.
+            stored = await self._store.heads.peek([child.key for child in children], ("order",))
+            return {order: why for order, why in failures.items() if order not in {e["order"] for e in stored.values()}}
+        return failures
 
     def _child(self, parent: Head, start: StartChild) -> Head:
         child = Head(

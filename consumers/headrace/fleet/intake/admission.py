@@ -17,6 +17,7 @@ from headrace.fleet.effects.merges import MergedStart
 from headrace.fleet.effects.resumes import ResumeSender
 from headrace.fleet.effects.unattended import UnattendedMail
 from headrace.fleet.intake.arrivals import Arrival, StartBatch, new_head
+from headrace.fleet.intake.flows import FlowStarts
 from headrace.fleet.intake.grouping import Grouping
 from headrace.fleet.intake.limits import StartLimits
 from headrace.fleet.runs.lane import Lane
@@ -57,6 +58,7 @@ class Admitter:
         dead_letters: DeadLetters,
         releaser: ThrottleReleaser,
         grouping: Grouping,
+        flow_starts: FlowStarts,
     ) -> None:
         self._store = store
         self._catalog = catalog
@@ -70,10 +72,12 @@ class Admitter:
         self._runs = runs
         self._dead_letters = dead_letters
         self.grouping = grouping
+        self.flow_starts = flow_starts
         self._stopped_log = LogLimiter(_LOG_AGAIN_SECONDS)
         self._stages: tuple[Stage, ...] = (
             self._drop_repeats,
             self._make_heads,
+            flow_starts.pin,
             grouping.mark,
             self._refuse_over_the_cap,
             grouping.join,
@@ -134,18 +138,17 @@ class Admitter:
         """Fail the runs whose starts say that they have been delivered too often already."""
         cap = self._max_attempts
         for head in batch.heads:
-            if head.attempt > cap:
+            if head.attempt > cap and head.status is Status.UNKNOWN:
                 transitions.REFUSE.apply(head, status=Status.FAILED, error=cap_failure(cap), ended=batch.now)
 
     async def _place(self, batch: StartBatch) -> None:
         """Own each undecided run that has a reservation, and make the others due."""
         await self._lease.renewed()
-        owner, newest = self._lease.owner, self._catalog.newest
+        owner, version_for = self._lease.owner, self._catalog.version_for
         for head in batch.undecided():
             arrival = batch.by_key[head.key]
             if arrival.reservation is not None:
-                definition = newest.get(head.workflow)
-                transitions.START.apply(head, owner=owner, version=definition.version if definition else None)
+                transitions.START.apply(head, owner=owner, version=version_for(head))
             else:
                 reason = self._why_redirected(head, arrival)
                 birth = transitions.ENQUEUE if head.not_before is None else transitions.DELAY
@@ -238,7 +241,7 @@ class Admitter:
                 metrics.redirected.labels(head.reason).inc()
             return
         if head.ended is not None:
-            metrics.run_finished(self._catalog.known_name(head.workflow), head.status.value).inc()
+            metrics.run_finished(self._catalog.label_of(head), head.status.value).inc()
         if head.reason not in (None, admission.PAUSED, admission.DISABLED):
             metrics.throttled.labels("hard" if head.reason == admission.HARD_LIMIT else "soft").inc()
         if head.reason is not None and self._stopped_log.allows((head.workspace, head.reason), now / 1000):

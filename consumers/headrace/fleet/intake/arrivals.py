@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from headrace.engine.rules.capacity import Reservation
+from headrace.engine.rules.groups import Controls
 from headrace.fleet.runs.lane import Lane
 from headrace.model import records
 from headrace.model.durations import to_ms
@@ -55,6 +56,8 @@ class StartBatch:
     by_key: dict[str, Arrival] = field(default_factory=dict)
     # The heads to store. One is undecided while its status is UNKNOWN.
     heads: list[Head] = field(default_factory=list)
+    # Of the starts that have a debounce or a batch, by key.
+    controls: dict[str, Controls] = field(default_factory=dict)
     # The keys of the starts that filled a batch at once, and so have been stored already.
     merged: Collection[str] = ()
     # Why MongoDB refused a head, by key.

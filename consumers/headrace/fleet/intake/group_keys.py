@@ -4,15 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from headrace.engine.rules import groups
-from headrace.engine.rules.functions import KeyCall
-from headrace.fleet.isolation.sandbox import Request, Sandbox
+from headrace.fleet.isolation.sandbox import Kind, Request, Sandbox
 from headrace.fleet.runtime.tasks import wait_for_event
-from headrace.model.groups import BATCH, Group
+from headrace.model.groups import Group
 from headrace.model.runs import Failure, Head
-from headrace.sdk.app import WorkflowDefinition
 
-# A start, its workflow, and its input with its types.
-Question = tuple[Head, WorkflowDefinition, bytes, str]
+# A start, its controls, and its input with its types.
+Question = tuple[Head, groups.Controls, bytes, str]
 Answer = tuple[Head, Group | Failure]
 
 
@@ -22,19 +20,18 @@ async def find_groups(
     """Give answers as they come, until there are no more or none has come for `patience_seconds`."""
     changed, loop = asyncio.Event(), asyncio.get_running_loop()
     waiting = []
-    for head, definition, json, types in questions:
-        request = Request(None, len(json), head.workspace, head.workspace, changed, "")
-        if _runs_users_code(head, definition):
-            request.call = KeyCall(head.workflow, head.joins == BATCH, json, types)
-            sandbox.submit("triggers", request)
-        waiting.append((head, definition, request))
+    for head, controls, json, types in questions:
+        request = Request(controls.call_for(head, json, types), len(json), head.workspace, head.workspace, changed, "")
+        if request.call is not None:
+            sandbox.submit(kind_for(head), request)
+        waiting.append((head, controls, request))
     known: dict[tuple[object, ...], Group] = {}
 
-    def answer(head: Head, definition: WorkflowDefinition, key: str | Failure) -> Answer:
+    def answer(head: Head, controls: groups.Controls, key: str | Failure) -> Answer:
         if isinstance(key, Failure):
             return head, key
         if (group := known.get(alike := (head.workspace, head.workflow, head.joins, key))) is None:
-            group = groups.group_of(head, definition, key)
+            group = groups.group_of(head, controls, key)
             if group.max_wait_ms:
                 known[alike] = group
         return head, group
@@ -55,6 +52,5 @@ async def find_groups(
             request.withdraw()
 
 
-def _runs_users_code(head: Head, definition: WorkflowDefinition) -> bool:
-    control = definition.batch if head.joins == BATCH else definition.debounce
-    return control is not None and (control.key is not None or not definition.item.hint.is_any)
+def kind_for(head: Head) -> Kind:
+    return "triggers" if head.flow is None else "expressions"

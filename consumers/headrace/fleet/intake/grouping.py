@@ -5,15 +5,15 @@ from collections.abc import Container
 from headrace.engine.rules import groups
 from headrace.fleet.chores.groups import GroupCloser
 from headrace.fleet.intake.arrivals import Arrival, StartBatch
-from headrace.fleet.intake.group_keys import Question, find_groups
+from headrace.fleet.intake.group_keys import Question, find_groups, kind_for
 from headrace.fleet.isolation.sandbox import Sandbox
+from headrace.fleet.runtime.flows import FlowDirectory
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.errors import Code
 from headrace.model.features import Feature
 from headrace.model.groups import BATCH, UNGROUPED, Group
 from headrace.model.large_values import reference_of
 from headrace.model.runs import Failure, Head, Status, scoped
-from headrace.sdk.catalog import Catalog
 from headrace.store import transitions
 from headrace.store.store import Store
 
@@ -28,48 +28,58 @@ class Grouping:
     def __init__(
         self,
         store: Store,
-        catalog: Catalog,
+        flows: FlowDirectory,
         policy: PolicyCache,
         sandbox: Sandbox,
         closer: GroupCloser,
         features: Container[str],
     ) -> None:
         self._store = store
-        self._catalog = catalog
+        self._flows = flows
         self._policy = policy
         self._sandbox = sandbox
         self._closer = closer
         self._features = features
 
     def concerns(self, arrival: Arrival) -> bool:
-        return arrival.start.workflow in self._catalog.grouped
+        start = arrival.start
+        return (
+            self._flows.may_group
+            and self._flows.controls(start.workspace, start.workflow, not start.only_python) is not None
+        )
 
     async def mark(self, batch: StartBatch) -> None:
         """Note the control that each start goes through, even if it is then refused: its input is not a run's."""
-        if not self._catalog.grouped:
+        if not self._flows.may_group:
             return
-        heads = [head for head in batch.heads if head.workflow in self._catalog.grouped and not head.origin_step]
+        for head in batch.heads:
+            if (
+                its := self._flows.controls(head.workspace, head.workflow, head.flow is not None)
+            ) and not head.origin_step:
+                batch.controls[head.key] = its
+        heads = [head for head in batch.heads if head.key in batch.controls]
         origins = {head.key: scoped(head.workspace, head.origin) for head in heads if head.origin}
         restarted = await self._store.heads.peek(set(origins.values()), ("joins",))
         for head in heads:
-            definition, arrival = self._catalog.newest[head.workflow], batch.by_key[head.key]
+            controls, arrival = batch.controls[head.key], batch.by_key[head.key]
             if arrival.passed is not None:
-                head.joins = BATCH if definition.batch and arrival.passed != BATCH else None
+                head.joins = BATCH if controls.batch and arrival.passed != BATCH else None
             elif (origin := restarted.get(origins.get(head.key, ""))) is not None:
                 head.joins = origin.get("joins")
             else:
-                head.joins = groups.first_control(definition)
+                head.joins = controls.first
             if head.joins and Feature.MERGED_STARTS not in self._features and not arrival.is_encrypted:
                 head.joins = None
-                if definition.batch:
+                if controls.batch:
                     head.input, head.types = groups.as_list([head])
 
     async def join(self, batch: StartBatch) -> None:
         """Decide the heads that go through a control. Those that fill a batch at once are stored here."""
-        if not self._catalog.grouped:
+        if not batch.controls:
             return
         heads = [h for h in batch.undecided() if h.joins and not self._policy.rules(h.workspace, h.workflow).disabled]
-        questions = [self._question(head) for head in heads if self._may_ask_now(head, batch.by_key[head.key])]
+        asked = (head for head in heads if self._may_ask_now(head, batch.by_key[head.key]))
+        questions: list[Question] = [(head, batch.controls[head.key], head.input, head.types) for head in asked]
         joining: dict[Group, list[Head]] = {}
         async for answers in find_groups(self._sandbox, questions, _PATIENCE_SECONDS):
             for head, group in answers:
@@ -96,12 +106,9 @@ class Grouping:
                 transitions.GROUP.apply(head, reason=UNGROUPED, look=head.not_before or now)
 
     async def announce(self, batch: StartBatch) -> None:
-        if self._catalog.grouped:
+        if batch.controls:
             self._closer.note_joined(head for head in batch.heads if head.joins)
 
     def _may_ask_now(self, head: Head, arrival: Arrival) -> bool:
-        is_slow = self._sandbox.tier_of("triggers", head.workspace)
+        is_slow = self._sandbox.tier_of(kind_for(head), head.workspace)
         return not (is_slow or head.not_before or arrival.is_encrypted or reference_of(head.types))
-
-    def _question(self, head: Head) -> Question:
-        return head, self._catalog.newest[head.workflow], head.input, head.types

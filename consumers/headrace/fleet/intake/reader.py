@@ -96,6 +96,7 @@ class Intake:
             await self._policy.refresh()
             counter = self._metrics.messages.labels(topics.label(records[0].lane))
             work = deque(await self._translate(list(records)))
+            await self._admitter.flow_starts.prepare(each for _, each in work if isinstance(each, Arrival))
             limit = (
                 _BATCH_OF_GROUPED if work and all(isinstance(e, Arrival) and is_grouped(e) for _, e in work) else BATCH
             )

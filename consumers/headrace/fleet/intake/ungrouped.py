@@ -10,14 +10,15 @@ from headrace.fleet.effects.unattended import UnattendedMail
 from headrace.fleet.intake.group_keys import Question, find_groups
 from headrace.fleet.isolation.sandbox import Sandbox
 from headrace.fleet.runtime.chore_share import ChoreShare
+from headrace.fleet.runtime.flows import FlowDirectory
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.supervision import Supervision
 from headrace.fleet.runtime.tasks import Tasks
+from headrace.flows.definition import Outline
 from headrace.model.encrypted import KeyMissing, decrypted
 from headrace.model.groups import UNGROUPED
 from headrace.model.large_values import full_size, reference_of, restored
 from headrace.model.runs import Failure, Head, Status
-from headrace.sdk.catalog import Catalog
 from headrace.store.store import Store
 
 _WORKSPACES_AT_ONCE = 16
@@ -32,7 +33,7 @@ class GroupFinder:
     def __init__(
         self,
         store: Store,
-        catalog: Catalog,
+        flows: FlowDirectory,
         tasks: Tasks,
         supervision: Supervision,
         metrics: Metrics,
@@ -42,7 +43,7 @@ class GroupFinder:
         unattended: UnattendedMail,
     ) -> None:
         self._store = store
-        self._catalog = catalog
+        self._flows = flows
         self._tasks = tasks
         self._supervision = supervision
         self._metrics = metrics
@@ -75,7 +76,7 @@ class GroupFinder:
                 if not (keys := await self._store.groups.ungrouped(workspace, _STARTS_AT_ONCE)):
                     return
                 found, _ = await self._store.heads.read(keys)
-                heads = [found[key] for key in keys if key in found and found[key].workflow in self._catalog.newest]
+                heads = [found[key] for key in keys if key in found and self._flows.catalog.has_code_for(found[key])]
                 await self._put_off(set(keys) - {head.key for head in heads})
                 heads = _first_few(heads)
                 await self._store.heads.fill_inputs(heads)
@@ -86,13 +87,15 @@ class GroupFinder:
 
     async def _group(self, heads: Sequence[Head]) -> None:
         store, questions = self._store, list[Question]()
+        await self._flows.load({head.workspace for head in heads})
         for head in heads:
             try:
                 json, types = decrypted(head.input, "The input"), head.types
                 if reference := reference_of(types):
                     loaded, types = restored(json, types, {reference: await store.values.get(head.key, reference)})
                     json = bytes(loaded)
-                questions.append((head, self._catalog.newest[head.workflow], json, types))
+                controls = self._flows.controls(head.workspace, head.workflow, head.flow is not None)
+                questions.append((head, controls or groups.Controls(None, None, Outline()), json, types))
             except KeyMissing:
                 await self._put_off({head.key})
         async for answers in find_groups(self._sandbox, questions, _PATIENCE_SECONDS):
@@ -100,7 +103,7 @@ class GroupFinder:
             for head, group in answers:
                 if isinstance(group, Failure):
                     failed[head.key] = group
-                    self._metrics.run_finished(head.workflow, Status.FAILED.value).inc()
+                    self._metrics.run_finished(self._flows.catalog.label_of(head), Status.FAILED.value).inc()
                 else:
                     head.group, head.reason, head.arrived = group.name, group.control, now
                     head.look, head.size = now + group.period_ms, groups.batch_share(head)

@@ -1,4 +1,4 @@
-"""Where trigger functions, key functions and queries run.
+"""Where trigger functions, key functions, queries and flows' costly expressions run.
 
 They belong to no run whose deliveries could be capped, so one that hangs or dies must fail by itself.
 """
@@ -11,7 +11,7 @@ from msgspec import Struct
 from headrace.engine.rules.functions import FunctionCall, evaluate
 from headrace.sdk.catalog import Catalog
 
-Kind = Literal["triggers", "queries"]
+Kind = Literal["triggers", "queries", "expressions"]
 
 
 class Request(Struct, gc=False):

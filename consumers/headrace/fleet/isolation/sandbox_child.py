@@ -15,6 +15,7 @@ import msgspec
 from headrace.engine.rules.functions import FunctionCall, evaluate, outline
 from headrace.fleet.runtime.loading import load_catalog
 from headrace.fleet.runtime.pipes import BlockingPipe, limit_memory, parent_socket
+from headrace.flows import expressions, no_app
 from headrace.model.errors import ConfigError
 from headrace.sdk.catalog import Catalog
 
@@ -88,6 +89,10 @@ def _main() -> None:
         return pipe.write(str(error))
     if not expected <= outline(catalog):
         return pipe.write("the app's triggers or entities have changed since the worker started; restart the worker")
+    if app_spec == no_app.SPEC:
+        # Loading is no part of any call's time, and tenants' expressions get only the CPU that workers leave.
+        expressions.evaluate(["0"], {})
+        os.nice(10)
     caller = _Caller(catalog, progress)
     signal.signal(interrupt, caller.interrupt)
     limit_memory(memory_mb)

@@ -1,8 +1,8 @@
 """The sandbox on a real worker: processes in three tiers, so that quick calls never wait behind slow ones.
 
 Every call may take the whole deadline. But one that passes its tier's time limit while another owner waits is
-interrupted and made again in the next tier, where its owner's other calls follow it for a while. Triggers and queries
-each have their own tiers, and a tier has a process only while it has work.
+interrupted and made again in the next tier, where its owner's other calls follow it for a while. Triggers, queries and
+expressions each have their own tiers, and a tier has a process only while it has work.
 """
 
 import asyncio
@@ -14,11 +14,12 @@ from itertools import chain, islice
 from prometheus_client import Counter
 
 from headrace.engine.rules.functions import failed, outline
-from headrace.fleet.isolation.sandbox import Kind, Request
+from headrace.fleet.isolation.sandbox import Kind, LocalSandbox, Request
 from headrace.fleet.isolation.sandbox_process import BatchOutcome, SandboxProcess
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.supervision import SupervisedTask, Supervision
 from headrace.fleet.runtime.tasks import wait_for_event
+from headrace.flows import no_app
 from headrace.model.logs import log
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.loading import AppSpec
@@ -43,26 +44,33 @@ class ProcessSandbox:
         metrics: Metrics,
         supervision: Supervision,
         monotonic: Callable[[], float],
-        app_spec: AppSpec,
+        app_spec: AppSpec | None,
     ) -> None:
-        kinds: tuple[Kind, ...] = ("triggers", "queries")
+        """With no `app_spec`, the app's own functions are called in this process. Expressions need no app."""
         deaths = metrics.counter("sandbox_deaths", "Times that trigger functions or queries hung or died")
-        make_process = partial(SandboxProcess, catalog, memory_mb, app_spec)
-        self._tier_sets = {kind: _TierSet(supervision, monotonic, make_process, kind, deaths) for kind in kinds}
+        makers: dict[Kind, Callable[[], SandboxProcess]] = {
+            "expressions": partial(SandboxProcess, Catalog(no_app.app), memory_mb, no_app.SPEC)
+        }
+        if app_spec is not None:
+            makers["triggers"] = makers["queries"] = partial(SandboxProcess, catalog, memory_mb, app_spec)
+        self._tier_sets = {kind: _TierSet(supervision, monotonic, make, kind, deaths) for kind, make in makers.items()}
+        self._local = LocalSandbox(catalog)
         has_triggers = any(what != "queries" for _, _, what in outline(catalog))
-        self._first_needed = self._tier_sets["triggers" if has_triggers else "queries"]
+        self._first_needed = self._tier_sets.get("triggers" if has_triggers else "queries")
 
     async def open(self) -> None:
-        self._first_needed.tiers[0].wake()
+        if self._first_needed is not None:
+            self._first_needed.tiers[0].wake()
 
     def submit(self, kind: Kind, request: Request) -> None:
-        tier_set = self._tier_sets[kind]
+        if (tier_set := self._tier_sets.get(kind)) is None:
+            return self._local.submit(kind, request)
         if request.owner in tier_set.slow:
             request.tier = max(request.tier, tier_set.tier_of(request.owner))
         tier_set.tiers[request.tier].add(request)
 
     def tier_of(self, kind: Kind, owner: str) -> int:
-        return self._tier_sets[kind].tier_of(owner)
+        return self._tier_sets[kind].tier_of(owner) if kind in self._tier_sets else 0
 
     async def close(self) -> None:
         await asyncio.gather(*(tier.close() for tier_set in self._tier_sets.values() for tier in tier_set.tiers))

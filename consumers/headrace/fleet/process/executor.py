@@ -19,6 +19,7 @@ from headrace.fleet.effects.mail import MailDelivery
 from headrace.fleet.effects.outbox import Outbox
 from headrace.fleet.effects.resumes import ResumeSender
 from headrace.fleet.effects.unattended import UnattendedMail
+from headrace.fleet.flows.actions import FlowActions
 from headrace.fleet.runs.blockers import Blockers
 from headrace.fleet.runs.claims import Claimer
 from headrace.fleet.runs.direct import DirectRuns
@@ -29,6 +30,7 @@ from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runs.owned import MakeExecution, OwnedRuns
 from headrace.fleet.runs.users_logs import follow_users_logs
 from headrace.fleet.runtime.chore_share import ChoreShare
+from headrace.fleet.runtime.flows import FlowDirectory
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
@@ -83,6 +85,8 @@ class Executor:
         stamps = self.stamps = Stamps(lease.identity)
         share = self.share = ChoreShare()
         policy = self.policy = PolicyCache(store, settings.throttle)
+        self.flows = FlowDirectory(store, policy, catalog)
+        self.flow_actions = FlowActions(settings, catalog, store)
         self.supervision = Supervision(tasks, metrics, store.now, on_error)
         self.blockers = Blockers(self.monotonic)
 
@@ -97,7 +101,7 @@ class Executor:
         )
         features: set[str] = set()
         self.lock_manager = LockManager(store, tasks, stamps, share, mail, direct, features)
-        outbox = Outbox(store, tasks, policy, resumes, mail, self.lock_manager, dead_letters, direct)
+        outbox = Outbox(store, tasks, policy, resumes, mail, self.lock_manager, dead_letters, direct, self.flows)
 
         self.runs: OwnedRuns = OwnedRuns(
             Environment(
@@ -112,6 +116,7 @@ class Executor:
                 stays and not parent,
                 catalog.hooks,
                 LogCommits(store, tasks, lease, policy, features, round(settings.retention_days * DAY_MS)),
+                self.flow_actions,
             ),
             store,
             catalog,

@@ -9,7 +9,6 @@ from headrace.broker.kafka import KafkaBroker
 from headrace.fleet.isolation.local_suspects import LocalSuspects
 from headrace.fleet.isolation.quarantine import Quarantine
 from headrace.fleet.isolation.quarantine_process import SpawnedProcess
-from headrace.fleet.isolation.sandbox import LocalSandbox, Sandbox
 from headrace.fleet.isolation.sandbox_tiers import ProcessSandbox
 from headrace.fleet.process.kafka_checks import KafkaChecks
 from headrace.fleet.process.worker import Worker, WorkerRole
@@ -46,10 +45,8 @@ class Replica:
         else:
             spawn = partial(SpawnedProcess, settings, metrics, executor.lease.identity, app_spec)
             self._quarantine = Quarantine(settings, store, tasks, metrics, monotonic, executor.recovery, spawn)
-        sandbox: Sandbox = LocalSandbox(catalog)
-        if app_spec is not None:
-            memory_mb = settings.quarantine.memory_mb
-            sandbox = ProcessSandbox(catalog, memory_mb, metrics, executor.supervision, monotonic, app_spec)
+        memory_mb = settings.quarantine.memory_mb
+        sandbox = ProcessSandbox(catalog, memory_mb, metrics, executor.supervision, monotonic, app_spec)
         self.worker: Worker = Worker(executor, role, self._quarantine, sandbox)
         broker, lane = cast(KafkaBroker, executor.broker), ROUTER if role == "router" else MAIN
         self._checks = KafkaChecks(settings, broker, store, executor.supervision, monotonic, lane)

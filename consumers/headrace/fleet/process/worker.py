@@ -18,6 +18,7 @@ from headrace.fleet.chores.throttle import ThrottleReleaser
 from headrace.fleet.effects.merges import Merger
 from headrace.fleet.effects.resumes import POLL_SECONDS
 from headrace.fleet.intake.admission import Admitter
+from headrace.fleet.intake.flows import FlowStarts
 from headrace.fleet.intake.grouping import Grouping
 from headrace.fleet.intake.lane_source import RereadSource
 from headrace.fleet.intake.queries import Queries, QuerySource
@@ -30,8 +31,11 @@ from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runtime.supervision import SupervisedTask
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.fleet.triggers.topic_lanes import TopicLane, listeners_by_topic
+from headrace.flows.expressions import can_evaluate
 from headrace.model import topics
+from headrace.model.flows import Offers
 from headrace.model.logs import log
+from headrace.model.runs import Head
 from headrace.store.chores import Chore
 from headrace.store.database import Document
 from headrace.store.schema import grouped
@@ -52,6 +56,7 @@ class Worker:
         self.sources: dict[str, Source] = {}
         self._suspects = suspects
         self._sandbox = sandbox
+        executor.flow_actions.evaluator.sandbox = sandbox
         tasks, supervision, metrics, share = executor.tasks, executor.supervision, executor.metrics, executor.share
         self._merger = Merger(
             store,
@@ -65,7 +70,7 @@ class Worker:
         )
         self._closer = GroupCloser(store, tasks, supervision, share, self._merger, settings.max_waiting_starts)
         self._finder = GroupFinder(
-            store, catalog, tasks, supervision, metrics, share, sandbox, self._closer, executor.unattended
+            store, executor.flows, tasks, supervision, metrics, share, sandbox, self._closer, executor.unattended
         )
         self._admitter: Admitter = Admitter(
             store,
@@ -80,7 +85,8 @@ class Worker:
             executor.runs,
             executor.dead_letters,
             self._releaser(),
-            Grouping(store, catalog, executor.policy, sandbox, self._closer, executor.runs.features),
+            Grouping(store, executor.flows, executor.policy, sandbox, self._closer, executor.runs.features),
+            FlowStarts(executor.flows, executor.policy),
         )
         self._queries = Queries(store, catalog, executor.tasks, executor.monotonic, sandbox)
         self._intakes: dict[str, Intake] = {}
@@ -144,6 +150,8 @@ class Worker:
             await self._rotation.refuse_older_workers()
         declarations = Declarations(executor.store, executor.catalog, executor.policy, executor.lease, executor.stamps)
         await declarations.publish()
+        if can_evaluate():
+            await executor.store.flows.offer(self._offers())
         await executor.start(resources)
         if before_joining is not None:
             await before_joining()
@@ -185,12 +193,12 @@ class Worker:
         closing = asyncio.gather(self._return_leases(), *(source.close() for source in self.sources.values()))
         await self.executor.drain(max(0.0, deadline - executor.monotonic()))
         await closing
-        await self._sandbox.close()
+        await asyncio.gather(self._sandbox.close(), self.executor.flow_actions.close())
 
     async def close(self) -> None:
         for lane in self._lanes:
             lane.threads.resize(0)
-        await self._sandbox.close()
+        await asyncio.gather(self._sandbox.close(), self.executor.flow_actions.close())
 
     def lane(self, name: str) -> Lane:
         return next(lane for lane in self._lanes if lane.name == name)
@@ -231,6 +239,12 @@ class Worker:
             name, on_assignment=assigned, on_loss=lost, first_offsets=first_offsets, on_replaced=on_replaced
         )
         return self.sources[name]
+
+    def _offers(self) -> Offers:
+        catalog = self.executor.catalog
+        workflows = tuple(name for name, each in catalog.newest.items() if each.offered)
+        worksheets = tuple(self.executor.settings.flows.worksheets)
+        return Offers(tuple(catalog.offered_steps), workflows, worksheets, tuple(catalog.newest))
 
     def _needs_sandbox(self) -> bool:
         """A query that comes on the Router lane is rare, and may wait for the sandbox to start."""
@@ -330,8 +344,13 @@ class Worker:
             heads = await executor.store.heads.parked(
                 workflow, versions[workflow], self._intakes, executor.lease.identity
             )
-            for lane, parked in grouped((head.lane, head) for head in heads).items():
-                await self._intakes[lane].offer_parked(parked)
+            await self._offer_parked(heads)
+        if executor.flows.has_any:
+            await self._offer_parked(await executor.store.heads.parked_flows(self._intakes, executor.lease.identity))
+
+    async def _offer_parked(self, heads: list[Head]) -> None:
+        for lane, parked in grouped((head.lane, head) for head in heads).items():
+            await self._intakes[lane].offer_parked(parked)
 
     async def _pace(self) -> None:
         """When MongoDB is the limit, more runs in flight only make each of them slower."""

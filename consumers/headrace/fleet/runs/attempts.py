@@ -130,6 +130,10 @@ class StepAttempt:
         return self.call.step.resources_in(self._run.env.resources())
 
     @property
+    def flow_actions(self) -> object:
+        return self._run.env.flow_actions
+
+    @property
     def cause(self) -> list[str]:
         head = self._run.head
         return [*head.cause, head.workflow, f"#{secrets.token_hex(8)}"]

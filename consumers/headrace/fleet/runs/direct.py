@@ -77,7 +77,7 @@ class DirectRuns:
                 runs.arriving.add(child.key)
                 # A copy, since a batch that fails is tried again in parts.
                 head = heads[index] = replace(child, due=None)
-                transitions.START.apply(head, owner=owner, version=self._catalog.newest[head.workflow].version)
+                transitions.START.apply(head, owner=owner, version=self._catalog.version_for(head))
         arriving = list(mine)
         try:
             stored = await self._store.heads.insert(heads)
@@ -107,7 +107,7 @@ class DirectRuns:
 
     def would_claim(self, head: Head) -> bool:
         """Whether it could, given room. A large or parked run may be long in the reading, so it takes its lane."""
-        plain = not (head.size or head.parked or is_suspect(head.attempt)) and head.workflow in self._catalog.newest
+        plain = not (head.size or head.parked or is_suspect(head.attempt)) and self._catalog.has_code_for(head)
         return plain and head.lane in self._lanes and head.status in transitions.CLAIM.before
 
     async def claim(

@@ -1,7 +1,8 @@
 """The conditions under which this process executes users' code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from headrace.fleet.runs.blockers import Blockers
 from headrace.fleet.runs.output.commits import LogCommits
@@ -29,3 +30,5 @@ class Environment:
     stays: bool
     hooks: Sequence[Hook]
     output: LogCommits
+    # What carries out each of the steps that flows have built in.
+    flow_actions: Mapping[str, Callable[..., Awaitable[Any]]]

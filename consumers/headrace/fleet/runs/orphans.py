@@ -43,7 +43,7 @@ class Orphans:
         found, _ = await self._store.heads.read(keys) if keys else ({}, [])
         heads = [head for head in found.values() if head.status in transitions.CLAIM.before and not head.parked]
         for head in heads:
-            is_plain = not (head.size or is_suspect(head.attempt)) and head.workflow in self._catalog.newest
+            is_plain = not (head.size or is_suspect(head.attempt)) and self._catalog.has_code_for(head)
             if is_plain and (lane := self._lanes.get(head.lane)):
                 lane.reserve_first(head.workspace, head.workflow, len(head.input), partial(self._granted, head))
         if self._to_quarantine and (suspects := [head for head in heads if is_suspect(head.attempt)]):

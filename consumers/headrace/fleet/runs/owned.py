@@ -26,6 +26,7 @@ from headrace.fleet.runs.warm import Warm, WarmRuns
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.encrypted import KeyMissing
 from headrace.model.errors import Code, RunFailed
+from headrace.model.flows import FlowVersion
 from headrace.model.journal import Entry, Page
 from headrace.model.large_values import Reference
 from headrace.model.letters import Unread
@@ -166,7 +167,7 @@ class OwnedRuns:
     def read_mail(self, run: ActiveRun, request: Read) -> None:
         self._readers.add((run, request))
 
-    def load(self, run: ActiveRun, reference: Reference) -> None:
+    def load(self, run: ActiveRun, reference: Reference | FlowVersion) -> None:
         self.env.tasks.spawn(self._load(run, reference), essential=True)
 
     def store_apart(self, run: ActiveRun, entries: Sequence[Entry]) -> None:
@@ -197,9 +198,9 @@ class OwnedRuns:
         except WriteRefused as refusal:
             await self._journal_refused(run, str(refusal))
 
-    async def _load(self, run: ActiveRun, reference: Reference) -> None:
+    async def _load(self, run: ActiveRun, reference: Reference | FlowVersion) -> None:
         try:
-            data = await self._store.values.get(run.head.key, reference)
+            data = await self._store.load(run.head.key, reference)
         except KeyMissing:
             run.loaded(None, encrypted=True)
         else:
@@ -283,11 +284,11 @@ class OwnedRuns:
                 continue
             self._unclaimed(run, unclaim)
             if unclaim.status in FINISHED:
-                finished.append((run.head.workflow, unclaim.status))
+                finished.append((self._catalog.label_of(run.head), unclaim.status))
             if unclaim.base is not None:
                 bases[run.head.key] = unclaim.base
         for (workflow, status), count in Counter(finished).items():
-            self.env.metrics.run_finished(self._catalog.known_name(workflow), status.value).inc(count)
+            self.env.metrics.run_finished(workflow, status.value).inc(count)
         if bases:
             await self._compact(bases)
 

@@ -111,7 +111,13 @@ class TopicLane:
                     run_id = name or triggered_run_id(workflow, workspace, self._topic, message_id(record))
                     if order := self._order.headers(record, workspace, now):
                         record = replace(record, headers=(record.headers or {}) | order)
-                    start = Start(workspace=workspace, workflow=workflow, input=Raw(value), types=types_of(value))
+                    start = Start(
+                        workspace=workspace,
+                        workflow=workflow,
+                        input=Raw(value),
+                        types=types_of(value),
+                        only_python=True,
+                    )
                     arrival = Arrival(record, start, run_id, 1)
                     work.append((stand_in, arrival))
                     if name is not None:

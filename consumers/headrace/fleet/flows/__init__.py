@@ -1,0 +1,1 @@
+"""What carries out the steps that flows have built in."""

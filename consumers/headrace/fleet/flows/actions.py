@@ -1,0 +1,21 @@
+"""The table of flows' built-in steps; see `engine/replay/flow_actions.py`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from headrace.fleet.flows.expressions import Evaluator
+from headrace.fleet.isolation.sandbox import LocalSandbox
+from headrace.model.settings import Settings
+from headrace.sdk.catalog import Catalog
+from headrace.store.store import Store
+
+
+class FlowActions(dict[str, Callable[..., Awaitable[Any]]]):
+    """Expressions are evaluated in this process, which is right for quarantine, until a worker gives its sandbox."""
+
+    def __init__(self, settings: Settings, catalog: Catalog, store: Store) -> None:
+        self.evaluator = Evaluator(LocalSandbox(catalog))
+        super().__init__(evaluate=self.evaluator, count_steps=store.flows.count_steps)
+
+    async def close(self) -> None:
+        """Close the connections that the steps have opened."""

@@ -1,0 +1,171 @@
+"""Reading and checking flows."""
+
+import json
+
+import pytest
+
+import headrace
+from headrace.client.flows import read_and_check
+from headrace.flows.checking import Surroundings
+from headrace.flows.reading import read
+from headrace.model.flows import Offers
+from headrace.testing import Kit
+from tests.apps import offering
+
+AROUND = Surroundings(
+    Offers(("double",), ("greet",), ("deals",), ("greet", "hold")),
+    ["billing"],
+    {"outer": ["inner"], "inner": ["mine"], "mine": []},
+)
+WRONG = """\
+name: mine
+trigger:
+  row: {worksheet: deal, when: input.stage == "won"}
+lok: {}
+steps:
+  - id: review
+    if: steps.invoice.ok and true
+    set: ${{ steps.invoice }} ${{ steps.reveiw }}
+  - id: invoice
+    http:
+      url: https://example.com/${{ secrets.biling }}
+      json: {key: "${{ secrets.billing + 'x' }}"}
+    retry: {max_attempts: many}
+  - call: {step: duble, input: "${{ len(review) }}"}
+  - sleep: soon
+    set: ${{ secrets.billing }}
+  - flow: {name: outer}
+  - id: review
+    for_each: {items: input.rows, steps: [{id: inside, set: "${{ item }}"}]}
+result: ${{ steps.inside + item
+"""
+
+
+def mistakes(source):
+    return list(map(str, read_and_check(source, AROUND)[1]))
+
+
+def test_every_mistake_is_reported_at_once_with_its_line_and_a_suggestion():
+    expected = [
+        (3, "no worksheet named `deal`; did you mean deals?"),
+        (3, "`input` is not known here"),
+        (4, "did you mean lock?"),
+        (7, "CEL writes ==, &&"),
+        (8, "the step `invoice` comes later"),
+        (8, "no step has the id `reveiw`; did you mean review?"),
+        (11, "no secret named `biling`; did you mean billing?"),
+        (12, "a secret stands alone"),
+        (13, "a whole number from 1 to 100, not text"),
+        (14, "no function `len`; CEL writes size"),
+        (14, "did you mean steps.review?"),
+        (14, "no step named `duble`; did you mean double?"),
+        (15, "this has sleep and set"),
+        (15, "not a duration"),
+        (16, "only inside `http`"),
+        (17, "cycle: mine > outer > inner > mine"),
+        (18, "is the id of steps[0] too"),
+        (19, "an expression in ${{ }}"),
+        (20, "has no }}"),
+    ]
+    found = read_and_check(WRONG, AROUND)[1]
+    assert [each.line for each in found] == [line for line, _ in expected]
+    assert [words for (_, words), each in zip(expected, found, strict=True) if words not in each.message] == []
+
+
+VALUES = {
+    "no": "no",
+    "1e3": 1000.0,
+    "2030-01-31": "2030-01-31",
+    "007": "007",
+    "09:00": "09:00",
+    "True": True,
+    "~": None,
+}
+
+
+@pytest.mark.parametrize("save", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), str])
+def test_yaml_and_json_read_as_written(save):
+    yaml = "name: é\nsteps:\n" + "".join(f"  - set: {text}\n" for text in VALUES)
+    expected = {"name": "é", "steps": [{"set": value} for value in VALUES.values()]}
+    assert read(save(yaml)).content == expected
+    expected["description"] = "a\t\N{GRINNING FACE}/"
+    assert read(save(json.dumps(expected, indent="\t"))).content == read(expected).content == expected
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("name: a\nsteps:\n\t- set: 1\n", "line 3: YAML allows no tabs"),
+        ("name: a\nsteps: []\nname: b\n", "line 3: `name` is given twice"),
+        ('{"name": "a",\n"steps": [], "steps": []}', "line 2: `steps` is given twice"),
+        (
+            "name: a\nsteps:\n  - set: ${{ true ? 1 : 2 }}\n",
+            "line 3: not valid YAML (mapping values are not allowed here); put quotes",
+        ),
+        ("name: a\nsteps:\n  - if: !true\n    set: 1\n", "line 3: steps[0].if: YAML takes a leading ! for a tag"),
+        ("name: é\nsteps: []".encode("utf-16"), "save the file as UTF-8"),
+        ("name: a\n---\nname: b\n", "line 1: not valid YAML"),
+        ("# nothing\n", "the flow is empty"),
+        ("flow.yaml", "this must be a flow, with a `name` and `steps`, not text"),
+        ("name: greet\nsteps: []", "the app has a workflow named `greet`"),
+        (BOMB, "with its aliases the flow is too large"),
+        ("a: &a [*a]", "levels deep"),
+        ("[" * 30_000, "levels deep"),
+        ("#" * 64_001, "over 64,000 bytes"),
+        ({"name": "a", "steps": [{"set": 1}] * 201}, "may have 200 steps"),
+        ({"name": "a", "steps": [{"set": "${{" + "(" * 900 + "1" + ")" * 900 + "}}"}]}, "not valid CEL"),
+        ({"name": "a", "steps": [], "trigger": {"cron": "daily"}}, "not a cron expression"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(source, words):
+    assert words in "\n".join(mistakes(source))
+
+
+def test_no_part_of_a_wrong_type_stops_the_check():
+    steps = [
+        {
+            "id": "a",
+            "if": True,
+            "retry": {"delay": 1},
+            "timeout": 1,
+            "switch": [{"when": True, "steps": [{"sleep": {"until": "2030-01-01"}}]}],
+        },
+        {"parallel": {"b": [{"call": {"step": "double"}}]}},
+        {"for_each": {"items": [], "steps": [{"flow": {"name": "greet"}}, {"stop": {"error": "x"}}]}},
+        {"while": {"when": False, "steps": [{"http": {"url": "https://example.com", "headers": {"a": "b"}}}]}},
+        {"form": {"title": "t", "fields": {"f": {"type": "choice", "options": ["o"]}}, "notify": [], "timeout": 1}},
+        {"find_rows": {"worksheet": "deals", "where": {"a": 1}, "order": "a"}},
+        {"update_row": {"worksheet": "deals", "id": 1, "set": {"a": 1}}},
+    ]
+    triggers = [{"row": {"worksheet": "deals", "when": True}}, {"cron": "@daily"}, {"webhook": None}]
+    whole = {"name": "a", "steps": steps, "trigger": triggers, "lock": {"key": 1}, "batch": {}, "tags": {"a": 1}}
+    assert mistakes(whole) == []
+
+    def changed(value):
+        yield from (None, "${{", [[]], {"x": {}})
+        for key, item in (
+            value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
+        ):
+            for other in changed(item):
+                copy = value.copy()
+                copy[key] = other
+                yield copy
+
+    outcomes = [read_and_check(json.dumps(each), AROUND) for each in changed(whole)]
+    assert sum(bool(found) for _, found in outcomes) > 0.8 * len(outcomes) > 200
+
+
+def test_a_publish_that_fails_changes_nothing():
+    with Kit(offering.app) as kit:
+        flows = kit.client.flows
+        flows.publish("name: a\nsteps: []")
+        with pytest.raises(
+            headrace.InvalidFlow, match=r"line 2: steps.0..call.step: the app offers no step named `private`"
+        ):
+            flows.publish("name: a\nsteps: [{call: {step: private}}]")
+        assert [(each.name, each.latest) for each in flows.list()] == [("a", 1)]
+        assert flows.show("a").text == "name: a\nsteps: []"
