@@ -444,6 +444,9 @@ components:
             - VALUE_MISSING
             - KEY_FAILED
             - MERGED
+            - INVALID_FLOW
+            - EXPRESSION_FAILED
+            - FLOW_STOPPED
           x-error-message:
             type: string
             description: The cause, in words.
