@@ -19,7 +19,9 @@ import watchfiles
 
 from headrace.cli import common
 from headrace.cli.serve import DEFAULT_PORT
-from headrace.model.dev_server import announced, dev_url
+from headrace.flows import no_app
+from headrace.flows.expressions import can_evaluate
+from headrace.model.dev_server import announced, dev_url, make_dev_key
 from headrace.model.errors import ConfigError
 from headrace.model.local_stack import Addresses, read_addresses, stack_directory
 from headrace.model.setting_sources import CONFIG_VARIABLE
@@ -43,9 +45,12 @@ def dev(
         int | None, typer.Option(min=1, max=65535, help=f"The console's. {DEFAULT_PORT} by default, or any if taken.")
     ] = None,
     browser: Annotated[bool, typer.Option(help="Open the console, when run from a terminal.")] = True,
+    flows_only: Annotated[bool, typer.Option("--flows-only", help="Run tenants' flows, with no app.")] = False,
     config: common.ConfigOption = None,
 ) -> None:
     """Run a local Kafka, MongoDB, console and worker, reloading on edits. Ctrl-C stops what this started."""
+    if flows_only and target:
+        raise typer.BadParameter("give either APP or --flows-only")
     if config:
         os.environ[CONFIG_VARIABLE] = str(config)
     settings = common.settings()
@@ -59,10 +64,13 @@ def dev(
             addresses = started.enter_context(LocalStack(stack_directory())).addresses
             variables |= {name: value for name, value in addresses.environment().items() if name in local}
             common.print_note(f"Kafka is at {addresses.bootstrap_servers} and MongoDB at {addresses.mongo_uri}")
+        if "HEADRACE_MONGO__URI" in local and not settings.encryption.keys and can_evaluate():
+            # Flows' secrets need one. Every process that uses this database finds it there.
+            make_dev_key(settings.mongo.database)
         port = port or _console_port()
         variables |= started.enter_context(_public_url(port, settings, variables))
         started.enter_context(_console(port, variables, browser and sys.stderr.isatty()))
-        worker = _Worker(target or _DEMO_APP, variables, settings.drain_seconds)
+        worker = _Worker(no_app.SPEC if flows_only else target or _DEMO_APP, variables, settings.drain_seconds)
         started.callback(worker.stop)
         for edited in _edits(target):
             if edited:

@@ -24,7 +24,9 @@ _COLUMNS = ("id", "name", "scope", "workspace", "created", "revoked", "manage")
 def create(
     workspace: Annotated[str | None, typer.Option(help="Confine the key to this workspace.")] = None,
     operator: Annotated[bool, typer.Option("--operator", help="Allow every workspace and the fleet.")] = False,
-    manage: Annotated[bool, typer.Option("--manage", help="Let a workspace's key delete its data too.")] = False,
+    manage: Annotated[
+        bool, typer.Option("--manage", help="Let a workspace's key manage its flows, and delete its data.")
+    ] = False,
     name: Annotated[str, typer.Option(help="Who or what uses it.")] = "",
     json: JsonOption = False,
     config: ConfigOption = None,

@@ -30,6 +30,7 @@ COMMANDS = {
     "limits": "Show and change workspaces' rate limits.",
     "locks": "Show who holds and who waits for locks.",
     "workflows": "List, pause and disable workflows.",
+    "flows": "Check and publish the flows of a workspace.",
     "schedules": "Show and control cron schedules.",
     "workspaces": "Erase a workspace, and reopen it.",
     "retention": "Show and set how long finished runs are kept.",

@@ -150,8 +150,9 @@ def cancel(
             )
             return
         handle = on.run(run, workspace or DEFAULT_WORKSPACE)
-        if (now := on.call(handle.describe()).status).finished:
-            raise Refused(f"Run {run} cannot be cancelled: it is {now}")
+        if (now := (described := on.call(handle.describe())).status).finished:
+            why = f"run {into} took its place; cancel that" if (into := described.merged_into) else f"it is {now}"
+            raise Refused(f"Run {run} cannot be cancelled: {why}")
         if now is Status.UNKNOWN:
             print_note(f"{_no_such_run(run, handle.workspace)} The cancel waits a day for it.")
         if not dry_run:

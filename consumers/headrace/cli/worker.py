@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from headrace.cli.common import ConfigOption, run, settings
+from headrace.flows import no_app
 
 app = typer.Typer()
 
@@ -18,12 +19,18 @@ class Role(StrEnum):
 
 @app.command()
 def worker(
-    spec: Annotated[str, typer.Argument(metavar="APP", envvar="HEADRACE_APP", help="module:attribute, or a file.")],
+    spec: Annotated[
+        str | None, typer.Argument(metavar="APP", envvar="HEADRACE_APP", help="module:attribute, or a file.")
+    ] = None,
     role: Annotated[Role, typer.Option(help="Which lanes to serve.")] = Role.all,
     processes: Annotated[int, typer.Option(min=1, max=64, help="Worker processes, behind one metrics port.")] = 1,
+    flows_only: Annotated[bool, typer.Option("--flows-only", help="Run tenants' flows, with no app.")] = False,
     config: ConfigOption = None,
 ) -> None:
     """Run an app's workflows until SIGTERM, then drain."""
+    if flows_only == (spec is not None):
+        raise typer.BadParameter("give either APP or --flows-only")
+    spec = spec or no_app.SPEC
     loaded = settings(config)
     if processes > 1:
         from headrace.fleet.process.supervisor import Supervisor

@@ -101,7 +101,10 @@ def describe(head: Head) -> RunDescription:
         created=as_datetime(head.created),
         due=None
         if head.status.finished
-        else as_datetime(head.due or (head.not_before if head.look and not head.group else None)),
+        else as_datetime(
+            head.due
+            or (head.look if head.reason == BATCH else head.not_before if head.look and not head.group else None)
+        ),
         ended=as_datetime(head.ended),
         tags=from_stored(head.tags),
         delivery=head.attempt,

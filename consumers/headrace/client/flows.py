@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from headrace.client.blocking import Blocking, blocking
 from headrace.client.connection import Connection
+from headrace.client.schedules import ScheduleOperations
+from headrace.flows import limits
 from headrace.flows.checking import Surroundings, check
 from headrace.flows.definition import Outline, decode_outline
 from headrace.flows.expressions import can_evaluate
@@ -26,8 +28,10 @@ from headrace.model.flows import NEEDS_THE_EXTRA, FlowEntry, FlowMistake, FlowVe
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.payloads import check_name
 from headrace.model.runs import STORED_FORMAT, scoped
+from headrace.sdk.schedules import Cron
 from headrace.store.flows import StoredVersion
 from headrace.store.listing import Listing
+from headrace.store.schedules import ScheduleStore
 from headrace.store.selection import Selection
 
 # Workers act on controls that are at most this old, so a change is in force when its call returns.
@@ -102,7 +106,10 @@ class AsyncFlows:
 
     async def check(self, flow: Source, *, workspace: str = DEFAULT_WORKSPACE) -> builtins.list[FlowMistake]:
         """Every mistake that would keep this text or dict from being published. It changes nothing."""
-        return (await self._run(partial(read_and_check, flow, await self._surroundings(workspace))))[1]
+        return (await self._examine(flow, workspace))[1]
+
+    async def _examine(self, flow: Source, workspace: str) -> Checked:
+        return await self._run(partial(read_and_check, flow, await self._surroundings(workspace)))
 
     async def publish(self, flow: Source, *, workspace: str = DEFAULT_WORKSPACE) -> FlowInfo:
         """Put this text or dict in force, as a new version unless it is the same as the one in force.
@@ -110,6 +117,13 @@ class AsyncFlows:
         Raises InvalidFlow with all its mistakes, and Refused while a worker that cannot run flows is alive.
         """
         return await self._publish(await self._checked(flow, workspace), workspace)
+
+    async def _publish_as(self, name: str, flow: Source, workspace: str) -> FlowInfo:
+        if (document := await self._checked(flow, workspace)).content["name"] != name:
+            raise InvalidFlow(
+                [FlowMistake(f"this must be {name}, as in the path", document.line_of(("name",)), "name")]
+            )
+        return await self._publish(document, workspace)
 
     async def _publish(self, document: Document, workspace: str) -> FlowInfo:
         store, name = self._connection.store.flows, document.content["name"]
@@ -178,7 +192,7 @@ class AsyncFlows:
         return Surroundings(offers or Offers(), None, flows)
 
     async def _checked(self, flow: Source, workspace: str) -> Document:
-        document, mistakes = await self._run(partial(read_and_check, flow, await self._surroundings(workspace)))
+        document, mistakes = await self._examine(flow, workspace)
         if document is None or mistakes:
             raise InvalidFlow(mistakes)
         return document
@@ -223,6 +237,18 @@ class AsyncFlows:
         if rate or any(each.rate for each in await connection.store.controls.get([rate_id])):
             controls[rate_id] = {"rate": rate, "has_held": True}
         await connection.store.controls.set(controls)
+        await self._follow_crons(entry)
+
+    async def _follow_crons(self, entry: FlowEntry) -> None:
+        """Each `cron` trigger is a schedule of the workspace's."""
+        schedules, prefix = ScheduleOperations(self._connection), f"flow:{entry.name}:"
+        triggers = [] if entry.disabled else decode_outline(entry.outline).triggers
+        crons = [Cron(**options) for kind, options in triggers if kind == "cron"]
+        names = [f"{prefix}{number}" for number in range(1, limits.TRIGGERS + 1)]
+        for name, cron in zip(names, crons, strict=False):
+            await schedules.set(entry.workspace, name, cron.plan(entry.name))
+        unwanted = [scoped(entry.workspace, name) for name in names[len(crons) :]]
+        await ScheduleStore(self._connection.store.database).remove_all(unwanted)
 
 
 def _in_force(entry: FlowEntry | None, workspace: str, name: str) -> FlowEntry:

@@ -17,6 +17,8 @@ async def why_not_retryable(store: Store, head: Head) -> str | None:
 
 
 def why_not(head: Head, ending: Ended | None) -> str | None:
+    if head.merged_into:
+        return f"run {head.merged_into} took its place; retry that"
     if head.status is not Status.FAILED:
         return f"it is {head.status}, and only a FAILED run can be retried"
     if head.expiring:

@@ -86,9 +86,15 @@ class ScheduleOperations:
 
     async def trigger(self, workspace: str, name: str) -> str:
         """Start a manual run, outside the overlap rule. Returns its id."""
-        plan, run_id = (await self._get(workspace, name)).plan, f"{name}-manual-{new_id()}"
+        state = await self._get(workspace, name)
+        plan, run_id = state.plan, f"{name}-manual-{new_id()}"
         start = Start(
-            workspace=workspace, workflow=plan.workflow, run_id=run_id, input=Raw(plan.input), types=plan.types
+            workspace=workspace,
+            workflow=plan.workflow,
+            run_id=run_id,
+            input=Raw(plan.input),
+            types=plan.types,
+            only_python=state.seen is not None,
         )
         await self._connection.send([self._connection.outgoing(BUTTON, run_id, start)])
         return run_id

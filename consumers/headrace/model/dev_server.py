@@ -1,11 +1,13 @@
-"""Where `headrace dev` serves, so that scripts which use its database need no `public_url`."""
+"""Where `headrace dev` serves and the key that it has made, so that scripts which use its database need neither."""
 
+import base64
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from headrace.model.local_stack import home
+from headrace.model.local_stack import home, stack_directory
 
 
 def dev_url(mongo_uri: str, database: str) -> str | None:
@@ -26,6 +28,24 @@ def announced(url: str, mongo_uri: str, database: str) -> Iterator[None]:
         # A later `headrace dev` may have taken over.
         if dev_url(mongo_uri, database) == url:
             _file(mongo_uri, database).unlink(missing_ok=True)
+
+
+def dev_key(database: str) -> str | None:
+    """The master key of one of the local stack's databases."""
+    try:
+        return _key_file(database).read_text() or None
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
+def make_dev_key(database: str) -> None:
+    if dev_key(database) is None:
+        (file := _key_file(database)).touch(0o600)
+        file.write_text(base64.b64encode(os.urandom(32)).decode())
+
+
+def _key_file(database: str) -> Path:
+    return stack_directory() / f"{database}.key"
 
 
 def _file(mongo_uri: str, database: str) -> Path:

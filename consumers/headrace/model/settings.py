@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from headrace.model.dev_server import dev_url
+from headrace.model.dev_server import dev_key, dev_url
 from headrace.model.durations import parse_duration, parse_rate
 from headrace.model.errors import ConfigError
 from headrace.model.local_stack import Addresses, read_addresses
@@ -277,6 +277,13 @@ def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
         settings = Settings(**sources.merged())
         if settings.public_url is None and (url := dev_url(settings.mongo.uri, settings.mongo.database)):
             settings.public_url = url
+        is_local = stack is not None and settings.mongo.uri == stack.mongo_uri
+        if (
+            is_local
+            and "keys" not in settings.encryption.model_fields_set
+            and (key := dev_key(settings.mongo.database))
+        ):
+            settings.encryption = EncryptionSettings(keys=(key,))
         return settings
     except ValidationError as error:
         raise ConfigError(sources.explain(error)) from None

@@ -22,6 +22,7 @@ class Catalog:
     """Making one resolves every type hint, so that faults show at start-up."""
 
     def __init__(self, app: App) -> None:
+        self.app = app
         self._apps = apps = app._with_included()
         self.lifespan = self._every_lifespan if any(each.lifespan for each in list(apps)[1:]) else app.lifespan
         self.steps = tuple(step for each in apps for step in each._steps)

@@ -1,12 +1,12 @@
 """What a workflow says about bursts of starts."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import ConfigError
+from headrace.sdk.triggers import _check_function
 
 MAX_SIZE = 1000
 # A start's id must outlive its wait.
@@ -53,8 +53,8 @@ class Batch:
 
 
 def _check_key(owner: str, key: object) -> None:
-    if key is not None and (not callable(key) or inspect.iscoroutinefunction(key)):
-        raise ConfigError(f"{owner}: key must be None or a plain function of the input, such as lambda edit: edit.id")
+    if key is not None:
+        _check_function(key, f"{owner}: key, such as lambda edit: edit.id,")
 
 
 def _seconds(owner: str, name: str, duration: Duration) -> float:

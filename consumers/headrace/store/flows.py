@@ -48,6 +48,9 @@ class Flows:
         found = await self._database.find(FLOWS, {"_id": scoped(workspace, name)})
         return decode(FLOWS, found[0], FlowEntry) if found else None
 
+    async def any_in_force(self) -> bool:
+        return bool(await self._database.find(FLOWS, {"version": {"$gt": 0}}, fields=(), limit=1, index="_id_"))
+
     async def changed_since(self, time_ms: int) -> list[Document]:
         where, fields = {"changed": {"$gte": time_ms}}, ("workspace", "name", "changed")
         return [

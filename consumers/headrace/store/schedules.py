@@ -71,6 +71,9 @@ class ScheduleStore:
             change = {"$max": {"seen": self._database.now_ms()}}
             await self._database.update(SCHEDULES, [Update({"_id": {"$in": list(keys)}}, change)])
 
+    async def remove_all(self, keys: Sequence[str]) -> None:
+        await self._database.delete(SCHEDULES, [{"_id": {"$in": list(keys)}}])
+
     async def remove(self, state: ScheduleState) -> bool:
         """Delete a schedule, unless a worker has vouched for it since it was read."""
         return bool(await self._database.delete(SCHEDULES, [{"_id": state.key, "seen": state.seen}]))

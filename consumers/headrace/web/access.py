@@ -22,6 +22,7 @@ _IN_WORKSPACE = re.compile(rf"{API}/workspaces/([^/]+)/(.*)", re.DOTALL)
 _BY_TOKEN = re.compile(rf"{API}/(hooks|streams)/[^/]+")
 _HOOK = re.compile(rf"{API}/hooks/[^/]+")
 _TAKES_LARGE_VALUE = re.compile(r"runs(/[^/]+/(signal|update|restart))?")
+_TAKES_A_FLOW = re.compile(r"flows/[^/]+|flow-check")
 _LOOPBACK_HOST = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _READS = ("GET", "HEAD")
 _POLICY = (
@@ -96,6 +97,7 @@ class AccessMiddleware:
             await self._services.closed.refuse(workspace)
         if inside and _TAKES_LARGE_VALUE.fullmatch(inside[2]):
             held.most_bytes = MAX_LARGE_BODY_BYTES
+        held.may_be_yaml = bool(inside and _TAKES_A_FLOW.fullmatch(inside[2]))
         body = await held.read(headers, receive, caller.workspace) if acts else b""
         request = scope["headrace.request"] = ApiRequest(self._services, caller, body, headers.get(b"idempotency-key"))
         if inside and workspace and inside[2] == "runs" and scope["method"] == "POST" and not scope["query_string"]:

@@ -16,6 +16,7 @@ SMALL_BODY_BYTES = 16_384
 MAX_HELD_BYTES = 72_000_000
 # A workspace's only body may be larger.
 MAX_WORKSPACE_BYTES = 24_000_000
+_YAML = (b"application/yaml", b"application/x-yaml", b"text/yaml")
 
 
 class HeldBody:
@@ -26,15 +27,17 @@ class HeldBody:
         self._workspace: str | None = None
         self._counted_bytes = 0
         self.most_bytes = MAX_BODY_BYTES
+        self.may_be_yaml = False
 
     async def read(self, headers: dict[bytes, bytes], receive: Receive, workspace: str | None) -> bytes:
         """Read the body within the limits. `workspace` is the one that the caller's key is confined to."""
         kind = headers.get(b"content-type")
-        if kind is not None and kind.partition(b";")[0].strip().lower() != b"application/json":
-            raise _not_json()
+        kinds = (b"application/json", *(_YAML if self.may_be_yaml else ()))
+        if kind is not None and kind.partition(b";")[0].strip().lower() not in kinds:
+            raise _not_json(self.may_be_yaml)
         body = await self.read_any(headers, receive, workspace)
         if body and kind is None:
-            raise _not_json()
+            raise _not_json(self.may_be_yaml)
         return body
 
     async def read_any(self, headers: dict[bytes, bytes], receive: Receive, workspace: str | None) -> bytes:
@@ -81,5 +84,6 @@ def busy(cause: str) -> ProblemError:
     return ProblemError(503, "BUSY", f"{cause}. The request had no effect: send it again", {"retry-after": "1"})
 
 
-def _not_json() -> ProblemError:
-    return ProblemError(415, "NOT_JSON", "Send the body as JSON, with `Content-Type: application/json`")
+def _not_json(may_be_yaml: bool) -> ProblemError:
+    other = ", or as YAML, with `application/yaml`" if may_be_yaml else ""
+    return ProblemError(415, "NOT_JSON", f"Send the body as JSON, with `Content-Type: application/json`{other}")

@@ -16,7 +16,7 @@ from headrace.model.errors import BadInput
 from headrace.model.payloads import MAX_NAME_BYTES, NULL, check_name
 from headrace.web import warnings
 from headrace.web.paths import from_segment
-from headrace.web.problems import PROBLEM_TYPE, Problem
+from headrace.web.problems import PROBLEM_TYPE, Problem, ProblemError
 from headrace.web.request import ApiRequest
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
@@ -52,6 +52,15 @@ async def _current_request(request: Request) -> ApiRequest:
 
 
 CurrentRequest = Annotated[ApiRequest, Depends(_current_request)]
+
+
+async def _managing(request: CurrentRequest) -> ApiRequest:
+    if request.caller.workspace is not None and not request.caller.manage:
+        raise ProblemError(403, "FORBIDDEN", "This needs an operator's key, or one made with `keys create --manage`")
+    return request
+
+
+Managing = Annotated[ApiRequest, Depends(_managing)]
 Segment = Annotated[str, Path(min_length=1, description="Percent-encoded, slashes too."), _validator(from_segment)]
 Filter = Annotated[str | None, Query(min_length=1, max_length=MAX_NAME_BYTES), _validator(check_name)]
 Cursor = Annotated[str | None, Query(max_length=8192, description="The `cursor` of the page before.")]

@@ -13,6 +13,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from headrace.client.flows import FlowNotFound
 from headrace.client.shown import encode_exactly
 from headrace.model.errors import BadInput, Code, ConfigError, Refused, Rejected, RunFailed, Unavailable
 from headrace.model.runs import Failure, without_traceback
@@ -81,6 +82,8 @@ def _as_problem(error: Exception) -> ProblemError:
             return ProblemError(422, "INVALID_PARAMETER", "; ".join(map(_parameter, error.errors())))
         case Rejected() | RunFailed():
             return ProblemError(409, error.code, error.message)
+        case FlowNotFound():
+            return ProblemError(404, "FLOW_NOT_FOUND", str(error))
         case Refused():
             return ProblemError(409, "REFUSED", str(error))
         case Unavailable() | ConfigError():

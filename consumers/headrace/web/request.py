@@ -12,6 +12,7 @@ from headrace.operations import Operations
 from headrace.store.keys import Keys
 from headrace.web.authentication import Authenticator, Caller
 from headrace.web.closed import ClosedWorkspaces
+from headrace.web.flow_checks import FlowChecks
 from headrace.web.history import LagHistory
 from headrace.web.problems import may_see_tracebacks
 from headrace.web.readers import Readers
@@ -33,6 +34,7 @@ class WebServices:
         self.closed = ClosedWorkspaces(connection.store.erasures)
         self.sender = RecordSender(connection)
         self.stopping = Stopping()
+        self.flow_checks = FlowChecks()
         self.history = LagHistory(lambda: connection.kafka.lag(ages=False))
 
 

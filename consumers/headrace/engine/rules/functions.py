@@ -162,7 +162,8 @@ def _key(definition: WorkflowDefinition, call: KeyCall) -> str | Failure:
     try:
         value = definition.item.decode(call.input, call.types)
     except BadInput as error:
-        return failure(error.code, error.message)
+        is_list = definition.batch is not None and call.input.startswith(b"[")
+        return failure(error.code, error.message + "; each start of a batch takes one item, not a list" * is_list)
     control = definition.batch if call.of_batch else definition.debounce
     return key_text(control.key(value)) if control and control.key else ""
 

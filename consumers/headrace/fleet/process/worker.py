@@ -26,14 +26,13 @@ from headrace.fleet.intake.reader import Intake, Suspects
 from headrace.fleet.intake.ungrouped import GroupFinder
 from headrace.fleet.isolation.sandbox import Sandbox
 from headrace.fleet.process.executor import Executor
+from headrace.fleet.process.flow_checks import has_app, join_flows
 from headrace.fleet.process.health import Health
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runtime.supervision import SupervisedTask
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.fleet.triggers.topic_lanes import TopicLane, listeners_by_topic
-from headrace.flows.expressions import can_evaluate
 from headrace.model import topics
-from headrace.model.flows import Offers
 from headrace.model.logs import log
 from headrace.model.runs import Head
 from headrace.store.chores import Chore
@@ -148,10 +147,9 @@ class Worker:
         await asyncio.gather(executor.store.prepare(), executor.broker.ensure_topics())
         if self._rotation is not None:
             await self._rotation.refuse_older_workers()
+        await join_flows(executor.store, executor.catalog, executor.settings)
         declarations = Declarations(executor.store, executor.catalog, executor.policy, executor.lease, executor.stamps)
         await declarations.publish()
-        if can_evaluate():
-            await executor.store.flows.offer(self._offers())
         await executor.start(resources)
         if before_joining is not None:
             await before_joining()
@@ -212,6 +210,7 @@ class Worker:
         """What the heartbeat tells `doctor`. It is called from the heartbeat's thread."""
         about = {"role": self.role, "commit_seconds": self.executor.runs.commit_seconds, **self._health.report()}
         about["retention_days"] = self.executor.settings.retention_days
+        about["has_app"] = has_app(self.executor.catalog)
         return about | ({"master_keys": self._rotation.fingerprints} if self._rotation else {})
 
     def subscribe(
@@ -239,12 +238,6 @@ class Worker:
             name, on_assignment=assigned, on_loss=lost, first_offsets=first_offsets, on_replaced=on_replaced
         )
         return self.sources[name]
-
-    def _offers(self) -> Offers:
-        catalog = self.executor.catalog
-        workflows = tuple(name for name, each in catalog.newest.items() if each.offered)
-        worksheets = tuple(self.executor.settings.flows.worksheets)
-        return Offers(tuple(catalog.offered_steps), workflows, worksheets, tuple(catalog.newest))
 
     def _needs_sandbox(self) -> bool:
         """A query that comes on the Router lane is rare, and may wait for the sandbox to start."""

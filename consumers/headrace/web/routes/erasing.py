@@ -1,16 +1,14 @@
 """Deleting runs, erasing workspaces, and retention. Each change needs an operator's key, or one made with --manage."""
 
-from typing import Annotated
-
 import msgspec
-from fastapi import Depends, Response
+from fastapi import Response
 
 from headrace.client.deletion import NoSuchRun, delete_run
 from headrace.client.results import Page
 from headrace.client.retention import RetentionPolicy
 from headrace.client.workspaces import Erasure
 from headrace.model.errors import BadInput, Code
-from headrace.web.contract import Body, CurrentRequest, Name, Routes, Segment
+from headrace.web.contract import Body, CurrentRequest, Managing, Name, Routes, Segment
 from headrace.web.problems import ProblemError, answer
 from headrace.web.request import ApiRequest
 
@@ -34,15 +32,6 @@ class SetRetention(Body):
 
     keep: Name | None
     workflow: Name | None = None
-
-
-async def _managing(request: CurrentRequest) -> ApiRequest:
-    if request.caller.workspace is not None and not request.caller.manage:
-        raise ProblemError(403, "FORBIDDEN", "This needs an operator's key, or one made with `keys create --manage`")
-    return request
-
-
-Managing = Annotated[ApiRequest, Depends(_managing)]
 
 
 @routes.add("DELETE /workspaces/{workspace}/runs/{run_id}", {200: Deleted})
