@@ -1,0 +1,1 @@
+"""Limits on steps: asking for permits, waiting in turn, and reporting their use."""
