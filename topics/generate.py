@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from ruamel.yaml import YAML
 
+from headrace.flows.schema import SCHEMA
 from headrace.model import messages, records, topics
 from headrace.model.errors import Code
 from headrace.model.payloads import MAX_BYTES, MAX_NAME_BYTES, MAX_NESTING
@@ -174,7 +175,7 @@ def render() -> dict[str, str]:
     yaml = YAML()
     yaml.width = 1000
     yaml.dump(msgspec.json.decode(msgspec.json.encode(asyncapi())), document)
-    files = {"asyncapi.yaml": document.getvalue()}
+    files = {"asyncapi.yaml": document.getvalue(), "flow.schema.json": json.dumps(SCHEMA, indent=2) + "\n"}
     for name in KINDS:
         files[f"schemas/{name}.json"] = msgspec.json.format(msgspec.json.encode(payload_schema(name))).decode() + "\n"
         # One line each, so that a console producer sends a file as one record.
