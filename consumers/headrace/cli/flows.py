@@ -1,24 +1,23 @@
 """`headrace flows`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from headrace.cli.common import ConfigOption, JsonOption, print_json, print_note, print_table
+from headrace.cli.flow_files import FileArgument, read_file, report
+from headrace.cli.flow_trial import try_flow
 from headrace.cli.operating import WorkspaceOption, fields, group, session, when
 from headrace.client.flows import AsyncFlows, FlowInfo, read_and_check
-from headrace.flows import limits
 from headrace.flows.checking import Surroundings
-from headrace.model.errors import ConfigError
-from headrace.model.flows import FlowMistake, InvalidFlow
+from headrace.model.flows import InvalidFlow
 from headrace.model.messages import DEFAULT_WORKSPACE
-from headrace.model.text import visible, visible_lines
+from headrace.model.text import visible_lines
 
 app = group()
+app.command("try")(try_flow)
 
-FileArgument = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for stdin.")]
 FlowArgument = Annotated[str, typer.Argument(metavar="FLOW", help="The flow's name.")]
 
 
@@ -147,27 +146,6 @@ def delete(name: FlowArgument, workspace: WorkspaceOption = DEFAULT_WORKSPACE, c
     with session(config) as on:
         on.call(AsyncFlows(on.connection).delete(name, workspace=workspace))
     print_note(f"Deleted the flow {name}")
-
-
-def read_file(file: str) -> bytes:
-    """Enough of it to tell that it is too large."""
-    try:
-        with sys.stdin.buffer if file == "-" else Path(file).open("rb") as opened:
-            return opened.read(limits.DOCUMENT_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the flow {file}: {error.strerror}") from None
-
-
-def report(file: str, mistakes: list[FlowMistake], json: bool) -> None:
-    """Print mistakes as compilers do, and exit if there is any."""
-    if not mistakes:
-        return
-    if json:
-        print_json([{"file": file, **fields(each)} for each in mistakes])
-    for each in () if json else mistakes:
-        print(visible(": ".join(filter(None, (f"{file}:{each.line or 1}", each.place, each.message)))))
-    print_note(f"{len(mistakes)} mistake{'s' * (len(mistakes) > 1)}; nothing was changed")
-    raise typer.Exit(1)
 
 
 def _print(flow: FlowInfo, json: bool) -> None:

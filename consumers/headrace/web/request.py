@@ -9,6 +9,7 @@ from headrace.client.connection import Connection
 from headrace.model.errors import BadInput, Code
 from headrace.model.payloads import MAX_NESTING, check_limits, check_name
 from headrace.operations import Operations
+from headrace.operations.flow_processes import FlowProcesses
 from headrace.store.keys import Keys
 from headrace.web.authentication import Authenticator, Caller
 from headrace.web.closed import ClosedWorkspaces
@@ -35,6 +36,7 @@ class WebServices:
         self.sender = RecordSender(connection)
         self.stopping = Stopping()
         self.flow_checks = FlowChecks()
+        self.flow_processes = FlowProcesses()
         self.history = LagHistory(lambda: connection.kafka.lag(ages=False))
 
 

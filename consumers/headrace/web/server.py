@@ -110,6 +110,7 @@ async def _run(services: WebServices, listener: socket.socket, linger_seconds: i
     finally:
         for chore in chores:
             chore.cancel()
+        await services.flow_processes.close()
 
 
 def _room_for(connections: int) -> int:

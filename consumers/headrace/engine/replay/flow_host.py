@@ -65,7 +65,7 @@ class EngineHost:
         # By its text, so that a fork on a newer version computes anew what has been changed.
         key = generation.next_key(f"{VALUES}{zlib.crc32(chr(0).join(texts).encode()):x}", acts=False)
         if (fact := generation.summary.values.get(key)) is None:
-            way, state = _quickly(texts, scope)
+            way, state = self._compute(texts, scope)
             generation.summary.add(fact := Fact(key, way, generation.now, Raw(state)))
         if fact.value == _VALUES:
             return list(CODEC.decode(*_decode_values(fact.state)))
@@ -77,6 +77,9 @@ class EngineHost:
         if "error" in answer:
             raise ExpressionError(*answer["error"])
         return list(answer["values"])
+
+    def _compute(self, texts: Sequence[str], scope: Scope) -> tuple[int, bytes]:
+        return _quickly(texts, scope)
 
     async def begin(self, step: Step) -> bool:
         if self._drive != self._generation.drives:

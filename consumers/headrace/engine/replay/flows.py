@@ -1,5 +1,6 @@
 """A flow as a workflow's definition. Those in use are kept, up to a size."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from headrace.sdk.signatures import Signature
 
 # Of JSON, which takes some ten times as much once it is parsed.
 _KEPT_BYTES = 4_000_000
+_MakeHost = Callable[[RunContext, Catalog, Flow], EngineHost]
 
 
 def _any_flow(ctx: Any, input: Any) -> Any: ...
@@ -49,7 +51,7 @@ def find_flow(catalog: Catalog, head: Head) -> Loading[WorkflowDefinition]:
 
 
 def definition_of_flow(
-    catalog: Catalog, document: bytes, version: int, visits: list[Visit] | None = None
+    catalog: Catalog, document: bytes, version: int, visits: list[Visit] | None = None, host: _MakeHost = EngineHost
 ) -> WorkflowDefinition:
     """With `visits`, it is for one replay, whose path is noted there."""
     try:
@@ -57,13 +59,15 @@ def definition_of_flow(
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
         raise Mismatch(f"a worker that can read version {version} of its flow") from None
     definition = WorkflowDefinition(
-        partial(_run, catalog, flow, visits), flow.name, version, deadline_ms=flow.deadline_ms
+        partial(_run, catalog, flow, visits, host), flow.name, version, deadline_ms=flow.deadline_ms
     )
     definition.signature = _SIGNATURE
     return definition
 
 
-async def _run(catalog: Catalog, flow: Flow, visits: list[Visit] | None, ctx: RunContext, input: Any) -> Any:
+async def _run(
+    catalog: Catalog, flow: Flow, visits: list[Visit] | None, host: _MakeHost, ctx: RunContext, input: Any
+) -> Any:
     head = ctx._head
     run = {"id": head.run_id, "workspace": head.workspace, "started": to_datetime(head.not_before or head.created)}
-    return await FlowRun(flow, EngineHost(ctx, catalog, flow), run, visits)(input)
+    return await FlowRun(flow, host(ctx, catalog, flow), run, visits)(input)
