@@ -11,7 +11,18 @@ from headrace.encryption.keyring import Keyring
 from headrace.model.encrypted import AWAITS_KEY, HIDDEN, MARK, as_text, from_text, is_encrypted
 from headrace.model.payloads import NULL
 from headrace.store.database import Database, Document, Filter, Inserted, Update
-from headrace.store.schema import CLOSINGS, JOURNAL, LOCKS, MAIL, RUNS, SCHEDULES, STREAMS, VALUES, grouped
+from headrace.store.schema import (
+    CLOSINGS,
+    FLOW_WEBHOOKS,
+    JOURNAL,
+    LOCKS,
+    MAIL,
+    RUNS,
+    SCHEDULES,
+    STREAMS,
+    VALUES,
+    grouped,
+)
 
 # The parts of an error that stay readable. Runs are found by the code.
 _ERROR_IDS = ("code", "type")
@@ -138,6 +149,7 @@ _FIELDS: dict[str, dict[str, _Field]] = {
     MAIL: {"letter": _BYTES, "answer": _BYTES},
     VALUES: {"data": _BYTES},
     CLOSINGS: {"heads": _BYTES},
+    FLOW_WEBHOOKS: {"token": _BYTES},
     SCHEDULES: {"plan": _Field(_encrypt_plan, _find_plan)},
     LOCKS: {"holders": _Field(_encrypt_holders, _find_holders)},
 }

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from headrace.model.call_keys import CallKey
+from headrace.model.forms import Form
 from headrace.model.letters import Letter, Reply
 from headrace.model.payloads import NULL
 from headrace.model.runs import Failure, Head, Status, child_mark, order_at
@@ -138,6 +139,7 @@ class OpenHook(Entry, tag="hook"):
     of_entity: bool = False
     # It is a fork's copy, and the hook is its origin's.
     reused: bool = False
+    form: Form | None = None
 
 
 class HookAddress(Entry, tag="hook-address"):

@@ -23,6 +23,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     headers: dict[str, str] = {}
     # None if it is the payload's very bytes.
     body: bytes | None = None
+    # On a form's answer: when it was given, and by what: `link`, `key ID` or `client`.
+    at: int = 0
+    by: str | None = None
 
 
 class Letter(Struct, frozen=True, omit_defaults=True):

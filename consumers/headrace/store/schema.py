@@ -81,6 +81,8 @@ MAIL = _collection(
     _index("due", "due", only_with="due"),
     _index("expires", "expires", only_with="expires"),
     _index("hook", "hook", only_with="hook"),
+    _index("forms", "form_in", "opened", only_with="form_in"),
+    _index("assigned", "assignee", "opened", only_with="assignee"),
     per_run=True,
     lapses=True,
 )
@@ -92,6 +94,7 @@ CLOSINGS = _collection("closings", _index("due", "due"), sharded=True)
 FLOWS = _collection("flows", _index("changed", "changed"))
 FLOW_VERSIONS = _collection("flow_versions")
 FLOW_TREES = _collection("flow_trees", _index("expires", "expires"), sharded=True, lapses=True)
+FLOW_WEBHOOKS = _collection("flow_webhooks", _index("by_digest", "digest"))
 OFFERS = _collection("offers")
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
