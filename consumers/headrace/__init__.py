@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from headrace.sdk.groups import Batch, Debounce
     from headrace.sdk.locks import Lock
     from headrace.sdk.schedules import Cron, Every
+    from headrace.sdk.step_limits import Limit
     from headrace.sdk.steps import Retry, StepInfo, current_step
     from headrace.sdk.streams import StreamWriter
     from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
@@ -64,6 +65,7 @@ __all__ = [
     "Hook",
     "HookNotFound",
     "InvalidFlow",
+    "Limit",
     "Lock",
     "OnRow",
     "OnTopic",
@@ -125,6 +127,7 @@ _HOMES = {
     "sdk.groups": ("Batch", "Debounce"),
     "sdk.locks": ("Lock",),
     "sdk.schedules": ("Cron", "Every"),
+    "sdk.step_limits": ("Limit",),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),
     "sdk.streams": ("StreamWriter",),
     "sdk.triggers": ("OnRow", "OnTopic", "RowChange", "TopicRecord"),

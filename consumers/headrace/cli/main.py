@@ -28,6 +28,7 @@ COMMANDS = {
     "doctor": "Name what is unreachable or mis-sized, and the remedy.",
     "dead-letters": "List and redrive what could not be handled.",
     "limits": "Show and change workspaces' rate limits.",
+    "step-limits": "Show and change the limits on steps.",
     "locks": "Show who holds and who waits for locks.",
     "workflows": "List, pause and disable workflows.",
     "flows": "Check and publish the flows of a workspace.",

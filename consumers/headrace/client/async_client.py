@@ -18,6 +18,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.portable import PortableConnection
 from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.workspaces import AsyncWorkspaces
 from headrace.model import payloads
 from headrace.model.durations import Duration, to_seconds
@@ -72,6 +73,7 @@ class AsyncClient:
         self.retention = AsyncRetention(self._connection)
         self.flows = AsyncFlows(self._connection)
         self.hooks = AsyncHooks(self._connection)
+        self.step_limits = AsyncStepLimits(self._connection)
         self.locks = AsyncLocks(self._connection)
         self.runs = AsyncRuns(self._connection)
         self.limits = AsyncLimits(self._connection)

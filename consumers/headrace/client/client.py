@@ -14,6 +14,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.retention import Retention
 from headrace.client.rows import Rows
 from headrace.client.run import Run
+from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.workspaces import Workspaces
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.settings import Settings
@@ -32,6 +33,17 @@ class Locks(Blocking):
     set = blocking(AsyncLocks.set)
     unset = blocking(AsyncLocks.unset)
     list = blocking(AsyncLocks.list)
+
+
+class StepLimits(Blocking):
+    """The limits that steps name."""
+
+    __slots__ = ()
+
+    list = blocking(AsyncStepLimits.list)
+    show = blocking(AsyncStepLimits.show)
+    set = blocking(AsyncStepLimits.set)
+    reset = blocking(AsyncStepLimits.reset)
 
 
 class Client(Blocking):
@@ -69,6 +81,10 @@ class Client(Blocking):
     @property
     def hooks(self) -> Hooks:
         return Hooks(self._runner, self._wrapped.hooks)
+
+    @property
+    def step_limits(self) -> StepLimits:
+        return StepLimits(self._runner, self._wrapped.step_limits)
 
     @property
     def locks(self) -> Locks:

@@ -32,6 +32,8 @@ class Feature(StrEnum):
     HOOKS = "hooks"
     # A reference in place of a value that is stored apart.
     LARGE_VALUES = "large-values"
+    # Steps that wait for a limit, with their tickets.
+    STEP_LIMITS = "step-limits"
     # Starts that wait in a debounce or a batch, or have been merged into another run.
     MERGED_STARTS = "merged-starts"
     # Tenants' flows and their runs. A worker has it only with the extra `flows`.

@@ -5,6 +5,7 @@ from headrace.client.limits import LimitOperations
 from headrace.client.locks import AsyncLocks
 from headrace.client.retention import AsyncRetention
 from headrace.client.runs import RunOperations
+from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.workflows import WorkflowOperations
 from headrace.client.workspaces import AsyncWorkspaces
 from headrace.operations.backlog import BacklogOperations
@@ -26,4 +27,5 @@ class Operations:
         self.workflows = WorkflowOperations(connection)
         self.workspaces = AsyncWorkspaces(connection)
         self.retention = AsyncRetention(connection)
+        self.step_limits = AsyncStepLimits(connection)
         self.locks = AsyncLocks(connection)

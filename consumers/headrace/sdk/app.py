@@ -16,6 +16,7 @@ from headrace.sdk.hooks import Hook, hook_of
 from headrace.sdk.locks import Lock
 from headrace.sdk.schedules import Schedule
 from headrace.sdk.signatures import Signature, check_arity
+from headrace.sdk.step_limits import Limit, check_agreement, check_key_fits
 from headrace.sdk.steps import Retry, StepDefinition
 from headrace.sdk.triggers import Trigger
 
@@ -143,6 +144,7 @@ class App:
         self._included.append(other)
         try:
             self._all_workflows()
+            check_agreement(self._limits())
         except ConfigError:
             self._included.pop()
             raise
@@ -161,6 +163,9 @@ class App:
                 apps[app] = outer
                 pending += [(each, (app, *outer)) for each in app._included]
         return apps
+
+    def _limits(self) -> list[tuple[str, Limit]]:
+        return [(step.name, step.limit) for app in self._with_included() for step in app._steps if step.limit]
 
     def _all_workflows(self) -> dict[str, dict[int, WorkflowDefinition]]:
         merged: dict[str, dict[int, WorkflowDefinition]] = {}
@@ -185,6 +190,7 @@ class App:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         heartbeat_timeout: Duration | None = None,
+        limit: Limit | None = None,
         offer: bool = False,
     ) -> Callable[[_Function], _Function]: ...
     def step(
@@ -196,18 +202,25 @@ class App:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         heartbeat_timeout: Duration | None = None,
+        limit: Limit | None = None,
         offer: bool = False,
     ) -> Any:
         """Give any callable a name, retries and a timeout as a step. It stays what it was.
 
         An attempt fails if it goes for `heartbeat_timeout` with no heartbeat, chunk or checkpoint.
+        Each attempt waits for its turn in `limit`.
         """
 
         def register(function: _Function) -> _Function:
             step_name = _name(name, function)
             if not callable(function):
                 raise ConfigError(f"app.step takes a callable, not a {type(function).__name__}")
-            definition = StepDefinition(function, step_name, retry or Retry(), timeout, self, heartbeat_timeout)
+            if limit is not None:
+                if not isinstance(limit, Limit):
+                    raise ConfigError(f'the step {step_name}: limit= takes a headrace.Limit("name", rate="10/s")')
+                check_key_fits(limit, function, step_name)
+                check_agreement([*self._limits(), (step_name, limit)])
+            definition = StepDefinition(function, step_name, retry or Retry(), timeout, self, heartbeat_timeout, limit)
             self._steps.append(definition)
             if offer:
                 self._offered_steps.append(definition)

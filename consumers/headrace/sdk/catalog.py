@@ -15,6 +15,7 @@ from headrace.sdk.app import App, WorkflowDefinition, definition_of, workflow_na
 from headrace.sdk.failures import FailedRun
 from headrace.sdk.loading import resources_of
 from headrace.sdk.signatures import Signature
+from headrace.sdk.step_limits import check_agreement
 from headrace.sdk.steps import OwnResources, StepDefinition
 
 
@@ -46,6 +47,7 @@ class Catalog:
             _ = definition.shape if definition.is_entity else definition.item
             _check_decorators(definition)
         _note_namesakes(self.steps)
+        check_agreement(app._limits())
 
     def known_name(self, workflow: str) -> str:
         """The name, or "unknown" if the app has no such workflow: messages must not make new labels or keys."""

@@ -52,6 +52,16 @@ class Batch:
             raise ConfigError(f"Batch: max_size must be a whole number from 1 to {MAX_SIZE:,}")
 
 
+def key_text(key: object) -> str:
+    """None is refused, since it is most often a missing field, and would put unrelated starts together."""
+    if isinstance(key, tuple):
+        return repr(list(map(key_text, key)))
+    if isinstance(key, float) or not (isinstance(key, int) or type(key).__str__ is not object.__str__):
+        kind = "None" if key is None else f"a {type(key).__name__}"
+        raise TypeError(f"it gave {kind}; a key is text, a whole number, an id or a tuple of those")
+    return str(key).encode(errors="backslashreplace").decode()
+
+
 def _check_key(owner: str, key: object) -> None:
     if key is not None:
         _check_function(key, f"{owner}: key, such as lambda edit: edit.id,")

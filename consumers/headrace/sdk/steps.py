@@ -15,6 +15,7 @@ from headrace.model.durations import Duration, to_seconds
 from headrace.model.errors import Code, ConfigError, HeadraceError
 from headrace.sdk.codec import UNHINTED, Codec
 from headrace.sdk.signatures import function_behind, hints_of, parameters_of
+from headrace.sdk.step_limits import Limit
 from headrace.sdk.streams import StreamWriter
 
 _ANYTHING = Codec(Any, "the argument")
@@ -64,8 +65,10 @@ class StepDefinition:
         timeout: Duration | None,
         app: object = None,
         heartbeat_timeout: Duration | None = None,
+        limit: Limit | None = None,
     ) -> None:
         self.name = name
+        self.limit = limit
         self.retry = retry
         self.timeout_seconds = None if timeout is None else to_seconds(timeout)
         self.heartbeat_seconds = None if heartbeat_timeout is None else to_seconds(heartbeat_timeout)

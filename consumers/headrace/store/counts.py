@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from headrace.model.errors import HeadraceError
 from headrace.model.groups import BATCH, DEBOUNCE, UNGROUPED
 from headrace.model.runs import Status, escape, order_at
+from headrace.model.step_limits import STEP_LIMIT
 from headrace.store.database import Database, Document, is_missing_index
 from headrace.store.schema import ANY_NAME, RUNS, under
 from headrace.store.selection import STORED, index_for
+from headrace.store.step_tickets import StepTickets
 
 CAP = 2_000_000
 _LARGE = 2000
@@ -47,7 +50,8 @@ class RunCounts:
 
     async def waiting(self, workspace: str | None = None) -> dict[str, int]:
         """All that waits in the controls on bursts, by reason."""
-        return await self.waiting_starts(workspace)
+        count = partial(StepTickets(self._database).count, CAP, workspace=workspace)
+        return await self.waiting_starts(workspace) | {STEP_LIMIT: await self.kept((STEP_LIMIT, workspace), count, int)}
 
     async def waiting_starts(self, workspace: str | None = None) -> dict[str, int]:
         """The starts that wait in a debounce or a batch, by reason. Delayed ones have not arrived there yet."""

@@ -100,6 +100,21 @@ LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True
 )
+STEP_LIMITS = _collection("step_limits")
+DIVISIONS = _collection(
+    "step_divisions",
+    _index("due", "due", only_with="due"),
+    _index("expires", "expires", only_with="expires"),
+    _index("by_workspace", "workspace", only_with="workspace"),
+    sharded=True,
+    lapses=True,
+)
+STEP_TICKETS = _collection(
+    "step_tickets",
+    _index("queue", "division", "turn", "order", only_with="division"),
+    _index("by_workspace", "workspace", "division", "turn", only_with="division"),
+    per_run=True,
+)
 METERS = _collection(
     "meters",
     _index("expires", "expires"),

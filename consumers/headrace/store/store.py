@@ -20,6 +20,8 @@ from headrace.store.locks import Locks
 from headrace.store.meters import Meters
 from headrace.store.schema import INDEXES
 from headrace.store.shown_mail import ShownMail
+from headrace.store.step_limits import StepLimits
+from headrace.store.step_tickets import StepTickets
 from headrace.store.streams import StreamLogs
 from headrace.store.workers import Workers
 
@@ -44,6 +46,8 @@ class Store:
         self.meters = Meters(database)
         self.controls = Controls(database)
         self.locks = Locks(database)
+        self.step_limits = StepLimits(database)
+        self.step_tickets = StepTickets(database)
         self.expiry = Expiry(database)
         self.erasures = Erasures(database)
 

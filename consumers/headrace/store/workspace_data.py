@@ -10,7 +10,7 @@ from headrace.store.paging import by_id
 from headrace.store.schema import CLOSINGS, CONTROLS, KEYS, METERS, PER_RUN, RUNS, TICKETS, under
 
 # They hold nothing of any workspace. A test demands that each collection is here or in `_places`.
-OF_THE_FLEET = (schema.WORKERS, schema.LISTENERS, schema.REDRIVES, schema.WATCHERS, schema.OFFERS)
+OF_THE_FLEET = (schema.WORKERS, schema.LISTENERS, schema.REDRIVES, schema.WATCHERS, schema.STEP_LIMITS, schema.OFFERS)
 _AT_ONCE = 500
 
 
@@ -27,6 +27,7 @@ def _places(workspace: str) -> list[tuple[str, Document, str]]:
         ),
         (TICKETS, {"lock": under(scope)}, "waiting"),
         (schema.LOCKS, {"_id": under(scope)}, "_id_"),
+        (schema.DIVISIONS, {"workspace": workspace}, "by_workspace"),
         (METERS, {"_id": f"soft/{scope}"}, "_id_"),
         *((METERS, {"_id": under(f"{kind}/{scope}")}, "_id_") for kind in ("hard", "rate")),
         *((CONTROLS, {"_id": each}, "_id_") for each in (limits_id(workspace), retention_id(workspace, None))),

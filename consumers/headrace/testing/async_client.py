@@ -15,6 +15,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
 from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.streams import AsyncChunks
 from headrace.client.workspaces import AsyncWorkspaces
 from headrace.model.streams import Chunk
@@ -28,6 +29,7 @@ _PARTS = (
     AsyncRows,
     AsyncRuns,
     AsyncLimits,
+    AsyncStepLimits,
     AsyncWorkflows,
     AsyncSchedules,
     AsyncWorkspaces,

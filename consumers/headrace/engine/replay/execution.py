@@ -34,6 +34,7 @@ from headrace.engine.replay.interface import (
 )
 from headrace.engine.replay.interpreter import is_note
 from headrace.engine.replay.letting_go import UNKNOWN_WORKFLOW_AFTER_MS, Handover, Standing, unclaim_of
+from headrace.engine.replay.limit_keys import key_of
 from headrace.engine.replay.live import LiveInterpreter
 from headrace.engine.replay.loading import Loading, load_entry
 from headrace.engine.replay.mailbox import Mailbox, RefuseUnread
@@ -210,9 +211,10 @@ class Execution:
                 decision.entries = [each for each in summary.pending if not isinstance(each, _ACTS_ON_OTHERS)]
                 summary.pending = [each for each in summary.pending if isinstance(each, _ACTS_ON_OTHERS)]
             else:
-                decision.entries, summary.pending = summary.pending, []
+                # The steps come first, since a limit's key function may have to be stopped.
                 if generation.startable:
                     decision.steps = self._take_steps(generation)
+                decision.entries, summary.pending = summary.pending, []
             if mailbox.unread or code.main is None or generation.wakes or self._deadline is not None:
                 decision.wake_at = now if code.has_work else self._wake_at(code)
             decision.awaits_signal = bool(generation.signals.waits)
@@ -231,6 +233,8 @@ class Execution:
         steps = []
         for call in generation.startable:
             if not call.done:
+                if call.step.limit is not None:
+                    call.limit_key = key_of(call, call.step.limit)
                 steps.append(call)
                 self._handed_out[call] = None
         generation.startable.clear()

@@ -8,6 +8,7 @@ from headrace.engine.replay.calls import Call
 from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import Cancelled, RunFailed, StepFailed
 from headrace.model.journal import Failed, Notes, StartChild
+from headrace.model.runs import Failure
 from headrace.sdk.codec import UNHINTED, Codec
 from headrace.sdk.steps import StepDefinition
 
@@ -51,7 +52,9 @@ class Work(Recorded):
 
 
 class StepCall(Work):
-    __slots__ = ("arguments", "attempt", "keywords", "not_before", "step")
+    __slots__ = ("arguments", "attempt", "keywords", "limit_key", "not_before", "step")
+    # Set when a step that has a limit is handed out: a hash of its key, or why it has none.
+    limit_key: str | Failure
 
     def __init__(
         self, generation: "Generation", step: StepDefinition, arguments: list[Any], keywords: dict[str, Any]

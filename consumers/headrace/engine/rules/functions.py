@@ -24,6 +24,7 @@ from headrace.model.topics import kafka_topic
 from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.codec import encode
+from headrace.sdk.groups import key_text
 from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
 
 
@@ -190,16 +191,6 @@ def _expressions(call: ExpressionCall) -> tuple[bytes, str] | ExpressionError | 
     except BadInput as error:
         return failure(error.code, error.message)
     return bytes(data), payloads.types_of(data)
-
-
-def key_text(key: object) -> str:
-    """None is refused, since it is most often a missing field, and would put unrelated starts together."""
-    if isinstance(key, tuple):
-        return repr(list(map(key_text, key)))
-    if isinstance(key, float) or not (isinstance(key, int) or type(key).__str__ is not object.__str__):
-        kind = "None" if key is None else f"a {type(key).__name__}"
-        raise TypeError(f"it gave {kind}; a key is text, a whole number, an id or a tuple of those")
-    return str(key).encode(errors="backslashreplace").decode()
 
 
 def _when(trigger: OnRow, call: RowFilterCall) -> bool:

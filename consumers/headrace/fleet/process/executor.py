@@ -25,6 +25,8 @@ from headrace.fleet.runs.claims import Claimer
 from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane, MakeThreads
+from headrace.fleet.runs.limits.limiter import Limiter
+from headrace.fleet.runs.limits.queues import Queues
 from headrace.fleet.runs.orphans import Orphans
 from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runs.owned import MakeExecution, OwnedRuns
@@ -102,6 +104,8 @@ class Executor:
         features: set[str] = set()
         self.lock_manager = LockManager(store, tasks, stamps, share, mail, direct, features)
         outbox = Outbox(store, tasks, policy, resumes, mail, self.lock_manager, dead_letters, direct, self.flows)
+        queues = Queues(store, tasks, lease, resumes, direct, settings.max_waiting_steps)
+        self.limiter = Limiter(store, catalog, tasks, self.supervision, lease, stamps, share, queues, features)
 
         self.runs: OwnedRuns = OwnedRuns(
             Environment(
@@ -116,6 +120,7 @@ class Executor:
                 stays and not parent,
                 catalog.hooks,
                 LogCommits(store, tasks, lease, policy, features, round(settings.retention_days * DAY_MS)),
+                self.limiter,
                 self.flow_actions,
             ),
             store,
@@ -176,6 +181,7 @@ class Executor:
                 runs.drained = True
                 await store.heads.hand_back(owner)
                 self.handed_back = True
+                await self.limiter.settled()
                 await self.resumes.settled()
 
     async def emptied(self) -> None:

@@ -149,7 +149,7 @@ class Worker:
             await self._rotation.refuse_older_workers()
         await join_flows(executor.store, executor.catalog, executor.settings)
         declarations = Declarations(executor.store, executor.catalog, executor.policy, executor.lease, executor.stamps)
-        await declarations.publish()
+        await asyncio.gather(declarations.publish(), executor.limiter.declare())
         await executor.start(resources)
         if before_joining is not None:
             await before_joining()
@@ -309,6 +309,7 @@ class Worker:
                     Chore.HELD_RUNS: self._releaser().release,
                     Chore.DUE_MAIL: executor.mail_delivery.deliver_due,
                     Chore.DUE_LOCKS: executor.lock_manager.visit_due,
+                    Chore.DUE_STEP_LIMITS: executor.limiter.visit_due,
                     Chore.DUE_GROUPS: self._closer.poll,
                     Chore.UNGROUPED_STARTS: self._finder.poll,
                     Chore.ABANDONED_CLOSINGS: self._merger.finish_abandoned,

@@ -51,6 +51,7 @@ from headrace.fleet.runs.containment import contained
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.large_values import up_to_large_letter
+from headrace.fleet.runs.limits.waits import had_tickets, ticket_id
 from headrace.fleet.runs.output.restoring import Restored
 from headrace.fleet.runs.output.run_output import AWAITS_FLEET, RunOutput
 from headrace.fleet.runs.size import RunSize
@@ -63,7 +64,7 @@ from headrace.model.large_values import Reference, full_size, has_large_value
 from headrace.model.letters import Letter, Unread
 from headrace.model.logs import log
 from headrace.model.payloads import SMALL_BYTES
-from headrace.model.runs import FINISHED, Head, Ongoing, Status, Unclaim, scoped
+from headrace.model.runs import FINISHED, Failure, Head, Ongoing, Status, Unclaim, scoped
 from headrace.model.topics import ROUTER
 from headrace.store.journal import Draft, draft
 
@@ -234,6 +235,8 @@ class ActiveRun:
             self.output.recorded(())
         if unread is not None and unread.encrypted:
             self._park(AWAITS_KEY)
+        if self.head.waiting_for:
+            self._remove_unwanted_tickets()
         self.advance()
 
     def opening_steps(self) -> list[str]:
@@ -295,12 +298,16 @@ class ActiveRun:
         self._tell(Loaded(data), self.env.now())
         if self.output is not None:
             self.output.recorded(())
+        self._remove_unwanted_tickets()
         self.advance()
         if self._decision.needs is None:
             self.notice_mail(0)
 
     def _cancel_steps(self, calls: Sequence[StepCall], now: int) -> None:
         for call in calls:
+            if call.step.limit is not None and had_tickets(self.head):
+                # It may have been given up before it asked again.
+                self.env.limiter.remove_tickets(self.head, ticket_id(self.head, call))
             if self._steps.cancel(call):
                 self._tell(StepGone(call, started=False), now)
 
@@ -440,6 +447,24 @@ class ActiveRun:
         head, memory = self.head, self._memory
         return self.env.lease.allows(head.owner) and not (memory.unwritten and memory.holds_back(head.workspace))
 
+    def step_permitted(self, call: StepCall) -> None:
+        self._steps.ready.append(call)
+        self._idle_since = 0
+        self.advance()
+
+    def step_refused(self, call: StepCall, why: Failure) -> None:
+        self._tell(StepEnded(call, StepError(why, fatal=True), 0), self.env.now())
+        self.advance()
+
+    def _remove_unwanted_tickets(self) -> None:
+        """A cancel that is read with the replay ends steps before they are handed out, so nothing else would."""
+        if (
+            had_tickets(self.head)
+            and self._decision.needs is None
+            and not any(call.step.limit for call in self._next_steps)
+        ):
+            self.env.limiter.remove_tickets(self.head)
+
     def attempt_timed_out(self, attempt: StepAttempt, error: StepError) -> None:
         if not self.gone:
             self._outcomes += 1
@@ -478,6 +503,8 @@ class ActiveRun:
         attempts = self._steps.attempts
         if self.output is not None and self.output.awaits_fleet:
             return AWAITS_FLEET
+        if self._steps.limits is not None and (turn := self._steps.limits.waiting_for()):
+            return turn
         if not attempts or not all(attempt.cancelled for attempt in attempts.values()):
             return None
         return f"step {next(iter(attempts)).step.name} to return: it timed out or was cancelled, and is still executing"
@@ -559,6 +586,8 @@ class ActiveRun:
 
     def mail_read(self, count: int, unread: Unread) -> None:
         self._mail_read = count
+        if self._steps.limits is not None and not self.gone:
+            self._steps.limits.ask_again()
         if self._after_reading(unread):
             self._tell(InboxRead(unread), self.env.now())
             self.advance()
@@ -605,21 +634,24 @@ class ActiveRun:
                 self.env.tasks.spawn(self._refuse_mail(ended.status), essential=True)
         if steps.ready and self.reservation.staying:
             self._await_slot(now)
+        limits = steps.limits if steps.limits is not None and (steps.limits.waits or steps.limits.permits) else None
+        if limits is not None and self._stopping:
+            steps.ready += limits.withdraw_awake()
         activity = Activity(
             steps_executing=bool(steps.attempts) or self._cut_short,
-            steps_ready=bool(steps.ready),
+            steps_ready=bool(steps.ready) or (limits is not None and limits.has_awake),
             in_io=self._outbox_busy or self._reading_mail or self._inbox_changed or self._has_output_to_write,
             stopping=self._stopping,
             forced=self._forced,
             signal_is_likely=self._decision.awaits_signal and self._signal_is_likely(now),
         )
-        if ended is None and not (steps.attempts or steps.ready or activity.in_io):
+        if ended is None and not (steps.attempts or steps.ready or activity.in_io or limits):
             self._consider_staying(activity, now)
         choice = rest(self._decision, activity, now)
         if isinstance(choice, LetGo):
             self._unclaim(choice.unfinished, now)
             return
-        if choice.idle:
+        if choice.idle or (limits is not None and limits.are_all_queued and not (steps.attempts or steps.ready)):
             self.lane.give_up_slot(self.reservation, self.head.workspace)
         awaits_slot = steps.ready and self.reservation.staying and not self._stopping
         if (until := self._idle_since + STAY_MS if awaits_slot else choice.until) is not None:
@@ -673,6 +705,8 @@ class ActiveRun:
         slow = self._decision.ended is None and committer.is_slow(head)
         handover = Handover(unfinished, self._mail_read, committer.parker, saved, slow, self._isolating, self._last_seq)
         unclaim = self.execution.unclaim(handover, now)
+        if self._steps.limits is not None and unclaim.status is Status.WAITING and unclaim.parked is None:
+            unclaim = self._steps.limits.noted_in(unclaim, has_progressed=bool(self._outcomes))
         if unclaim.status not in FINISHED:
             # The next owner must fence off a page of the log that is still in flight.
             left = None if self.output is not None and self.output.in_flight else head.epoch + 1
@@ -715,6 +749,8 @@ class ActiveRun:
         self.gone = True
         if self._timer is not None:
             self._timer.cancel()
+        if self._steps.limits is not None:
+            self._steps.limits.withdraw_all()
         if self._steps.attempts:
             self._steps.cancel_all()
         if self._handed:

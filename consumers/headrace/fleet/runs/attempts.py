@@ -22,10 +22,11 @@ from headrace.engine.tracebacks import stack_of
 from headrace.fleet.runs.containment import frames_of_task, frames_of_thread, raised_at
 from headrace.fleet.runs.environment import Environment
 from headrace.fleet.runs.lane import Lane
+from headrace.fleet.runs.limits.local import Permit
 from headrace.fleet.runs.output.run_output import RunOutput
 from headrace.fleet.runs.output.step_output import HAS_RETURNED, StepOutput, Writer, identity_of
 from headrace.model import payloads
-from headrace.model.durations import to_seconds
+from headrace.model.durations import to_ms, to_seconds
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal, Refused, RetryAfter, Suspend
 from headrace.model.logs import log, report_failure
 from headrace.model.runs import Head, failure
@@ -70,6 +71,7 @@ class StepAttempt:
         "_error",
         "_outcome",
         "_output",
+        "_permit",
         "_returned",
         "_run",
         "_seconds",
@@ -89,8 +91,9 @@ class StepAttempt:
         "workspace",
     )
 
-    def __init__(self, run: Owner, call: StepCall) -> None:
+    def __init__(self, run: Owner, call: StepCall, permit: Permit | None = None) -> None:
         self._run = run
+        self._permit = permit
         self.call = call
         self.attempt = call.attempt
         self.workspace = run.head.workspace
@@ -218,6 +221,8 @@ class StepAttempt:
         if not (lane.slots if self.call.step.is_async else lane.threads).withdraw(self):
             return False
         self._shed_weight()
+        if self._permit is not None:
+            self._end_permit(self._permit)
         return True
 
     def cancel(self) -> None:
@@ -252,6 +257,8 @@ class StepAttempt:
         if self.cancelled or not run.may_start_steps():
             return None
         if env.blockers.steps and (self.workspace, self.call.step.name) in env.blockers.steps:
+            return None
+        if self._permit is not None and not self._permit.begin(env.now()):
             return None
         self.started = env.now()
         self._seconds = self._beat_at = env.monotonic()
@@ -388,6 +395,8 @@ class StepAttempt:
             lane.weights.learn(step.name, self._seconds, self.workspace)
         if self._weight:
             self._shed_weight()
+        if self._permit is not None:
+            self._end_permit(self._permit)
         if run.env.quarantined and isinstance(error, MemoryError):
             raise error
         self._returned, self._task = True, None
@@ -395,6 +404,15 @@ class StepAttempt:
             isinstance(self._outcome, bytes), partial(run.env.tasks.guarded, self._report)
         ):
             self._report()
+
+    def _end_permit(self, permit: Permit) -> None:
+        """A step that has timed out keeps its place until here, since its request may still be open."""
+        outcome, limit = self._outcome, self.call.step.limit
+        asked = outcome.retry_after_seconds if isinstance(outcome, StepError) else None
+        pause_ms = min(to_ms(asked), to_ms(limit.max_pause)) if asked and limit else 0
+        permit.end(self._run.env.now(), pause_ms)
+        if pause_ms and limit:
+            self._run.env.metrics.limit_pauses.labels(limit.name).inc()
 
     def _report(self) -> None:
         """Give the run the outcome. All that the step has written is stored by now."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.fleet.runs.blockers import Blockers
+from headrace.fleet.runs.limits.limiter import Limiter
 from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runtime.lease import Lease
 from headrace.fleet.runtime.metrics import Metrics
@@ -30,5 +31,6 @@ class Environment:
     stays: bool
     hooks: Sequence[Hook]
     output: LogCommits
+    limiter: Limiter
     # What carries out each of the steps that flows have built in.
     flow_actions: Mapping[str, Callable[..., Awaitable[Any]]]

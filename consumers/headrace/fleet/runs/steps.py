@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Container, Sequence
 from itertools import islice
+from typing import Protocol
 
 import msgspec
 from msgspec import Raw
@@ -10,18 +11,24 @@ from msgspec import Raw
 from headrace.engine.replay.recorded import StepCall
 from headrace.engine.rules.pace import Weights
 from headrace.fleet.runs.attempts import Owner, StepAttempt
+from headrace.fleet.runs.limits.waits import LimitWaits, Run
 from headrace.model.runs import SlowStep
 
 _SLOW_NOTED = 20
 
 
+class _Run(Owner, Run, Protocol): ...
+
+
 class RunSteps:
-    __slots__ = ("_announced", "_one_gone", "attempts", "ready")
+    __slots__ = ("_announced", "_one_gone", "attempts", "limits", "ready")
 
     def __init__(self) -> None:
         # They may start once the page in flight is stored.
         self.ready: list[StepCall] = []
         self.attempts: dict[StepCall, StepAttempt] = {}
+        # None until a step that has a limit is ready.
+        self.limits: LimitWaits | None = None
         self._announced: StepCall | None = None
         self._one_gone: asyncio.Event | None = None
 
@@ -33,8 +40,11 @@ class RunSteps:
         is_at_work = any(attempt.cancelled or not attempt.reads_own_run for attempt in self.attempts.values())
         if is_at_work or (self._announced is not None and self._announced.is_wanted):
             return None
-        self._announced = next((call for call in self.ready if call.is_wanted), None)
+        self._announced = next((call for call in self.ready if call.is_wanted and not self._lacks_permit(call)), None)
         return self._announced
+
+    def _lacks_permit(self, call: StepCall) -> bool:
+        return call.step.limit is not None and (self.limits is None or call not in self.limits.permits)
 
     def has_ready(self, workspace: str, steps: Container[tuple[str, str]]) -> bool:
         """Whether any of these steps, each named with its workspace, is ready to start."""
@@ -61,17 +71,25 @@ class RunSteps:
     def executing(self) -> list[StepCall]:
         return [call for call, attempt in self.attempts.items() if attempt.started and not attempt.cancelled]
 
-    def start(self, run: Owner, allowed: bool) -> None:
+    def start(self, run: _Run, allowed: bool) -> None:
         ready, self.ready = self.ready, []
         for call in ready:
             if not call.is_wanted:
                 continue
             # A retry waits for the attempt that timed out to return.
-            if not allowed or call in self.attempts or (run.env.quarantined and call is not self._announced):
+            if not allowed or call in self.attempts:
+                self.ready.append(call)
+                continue
+            limits = None
+            if call.step.limit is not None:
+                limits = self.limits = self.limits or LimitWaits(run)
+                if not limits.admit(call):
+                    continue
+            if run.env.quarantined and call is not self._announced:
                 self.ready.append(call)
                 continue
             self._announced = None
-            attempt = self.attempts[call] = StepAttempt(run, call)
+            attempt = self.attempts[call] = StepAttempt(run, call, None if limits is None else limits.permits.pop(call))
             attempt.start()
 
     def gone(self, call: StepCall) -> None:
@@ -81,6 +99,8 @@ class RunSteps:
 
     def cancel(self, call: StepCall) -> bool:
         """Stop a step. True if none of its code is executing, and False if that has yet to return."""
+        if self.limits is not None:
+            self.limits.withdraw(call, for_good=True)
         if (attempt := self.attempts.get(call)) is None:
             return True
         if withdrawn := attempt.withdraw():
@@ -94,7 +114,9 @@ class RunSteps:
             self.cancel(call)
 
     def withdraw_queued(self) -> None:
-        """Take back the attempts that are waiting for a thread or a slot. They are ready again."""
+        """Take back the attempts that are waiting for a thread, a slot or a permit. They are ready again."""
+        if self.limits is not None:
+            self.ready += self.limits.withdraw_awake()
         for call in [call for call, attempt in self.attempts.items() if attempt.withdraw()]:
             self.gone(call)
             self.ready.append(call)

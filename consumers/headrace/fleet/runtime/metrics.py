@@ -63,6 +63,7 @@ class Metrics:
         self.handovers = counter("runs_taken_directly", "Runs that a worker took with no resume", "kind")
         self.steps = StepMetrics()
         self.registry.register(self.steps)
+        self.limit_pauses = counter("step_limit_pauses", "Times that a RetryAfter paused a limit on steps", "limit")
         self.abandoned = counter("threads_abandoned", "Threads replaced while their step would not return", "lane")
         self.loop_blocked = counter("loop_blocked", "Times that code blocked the event loop")
         self.quarantine_deaths = counter("quarantine_deaths", "Quarantine processes that died")

@@ -8,6 +8,7 @@ import { locks } from "./pages/locks.js";
 import { overview } from "./pages/overview.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
+import { stepLimits } from "./pages/step-limits.js";
 import { workflows } from "./pages/workflows.js";
 import { workspace } from "./pages/workspace.js";
 import { workspaces } from "./pages/workspaces.js";
@@ -26,6 +27,7 @@ const PAGES = {
   workflows: { title: "Workflows", show: workflows, takes: ["workspace", "search", "cursor"] },
   workspaces: { title: "Workspaces", show: workspaces, takes: ["search", "sort", "cursor"] },
   workspace: { title: "Workspace", show: workspace, takes: ["workspace"], under: "workspaces" },
+  "step-limits": { title: "Step limits", show: stepLimits, takes: ["name"], operators: true },
   locks: { title: "Locks", show: locks, takes: ["workspace", "cursor"] },
   "dead-letters": { title: "Dead letters", show: deadLetters, takes: ["code", "workspace", "cursor"], operators: true },
 };

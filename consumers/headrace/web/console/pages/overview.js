@@ -66,6 +66,7 @@ const WAITS = {
   debounce: ["Debounced", "starts wait for quiet"],
   batch: ["Batching", "starts wait for their batch"],
   ungrouped: ["Ungrouped", "starts wait for their key"],
+  "step-limit": ["At a limit", "steps wait for their turn"],
 };
 
 function tiles(lanes, rates, { oldest_held_seconds, parked, waiting }, whole) {
