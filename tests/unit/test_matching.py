@@ -186,7 +186,7 @@ def test_many_rows_are_split_under_the_size_limit_the_same_way_each_time():
     assert {(each.lane, message.cause) for each, message in zip(sent, messages, strict=True)} == {
         ("WorkSheet-Batch", ("a",))
     }
-    assert sent_by(call, []) == sent
+    assert [(each.key, each.value) for each in sent_by(call, [])] == [(each.key, each.value) for each in sent]
 
 
 @pytest.mark.parametrize("bad", [{"row_id": "1", "event": "moved"}, {"event": "created"}, {"id": "1"}, "text"])

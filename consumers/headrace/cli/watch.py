@@ -39,6 +39,9 @@ def watch(
     enable_images: Annotated[
         bool, typer.Option(help="Turn on the collections' pre- and post-images where they are off.")
     ] = True,
+    backfill: Annotated[
+        bool, typer.Option("--backfill", help="Also set OnRowDate triggers for the rows that exist. No OnRow fires.")
+    ] = False,
     config: common.ConfigOption = None,
 ) -> None:
     """Turn changes to MongoDB collections into row events. A second watcher of a collection is its standby."""
@@ -64,4 +67,4 @@ def watch(
         enable_images=enable_images,
     )
     distinct = list(dict.fromkeys(collections))
-    common.run(watcher.watch(settings, feed, distinct, name=name, workspace_field=workspace_field))
+    common.run(watcher.watch(settings, feed, distinct, name=name, workspace_field=workspace_field, backfill=backfill))

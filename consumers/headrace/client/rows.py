@@ -1,8 +1,9 @@
-"""Reporting row changes, which workers match against `OnRow` triggers."""
+"""Reporting row changes, which workers match against `OnRow` and `OnRowDate` triggers."""
 
 import hashlib
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from headrace.client.connection import Connection, new_id
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code
 from headrace.model.messages import DEFAULT_WORKSPACE, RowEvent, RowMessage, decode_row
-from headrace.model.records import Outgoing
+from headrace.model.records import EVENT_ORDER, Outgoing
 from headrace.model.topics import ROWS, ROWS_BATCH
 from headrace.sdk.steps import chain_of, current_chain
 
@@ -21,6 +22,7 @@ from headrace.sdk.steps import chain_of, current_chain
 _MESSAGE_BYTES = 500_000
 _MESSAGE_ROWS = 500
 _SEND_AT_ONCE = 16
+_ORDER = count(time.time_ns())
 _ROW_FIELDS = ("row_id", "event", "row", "before")
 
 
@@ -54,7 +56,7 @@ class AsyncRows:
             row=Raw(payloads.encode(row, "`row`")),
             before=Raw(payloads.encode(before, "`before`")),
         )
-        await self._connection.send([self._connection.outgoing(ROWS, f"{workspace}/{worksheet}/{row_id}", message)])
+        await self._connection.send([self._outgoing(ROWS, str(row_id), message)])
 
     async def changed_many(
         self,
@@ -77,15 +79,19 @@ class AsyncRows:
             for part in _parts(rows):
                 part_id = _part_id(batch_id, sent)
                 message = RowMessage(workspace=workspace, worksheet=worksheet, id=part_id, cause=chain, rows=part)
-                yield self._connection.outgoing(
-                    ROWS_BATCH, f"{workspace}/{worksheet}/{decode_row(part[0]).row_id}", message
-                )
+                yield self._outgoing(ROWS_BATCH, decode_row(part[0]).row_id, message)
                 sent += len(part)
 
         records = iter(list(outgoing())) if isinstance(rows, Sequence) else outgoing()
         while chunk := list(islice(records, _SEND_AT_ONCE)):
             await self._connection.send(chunk)
         return sent
+
+    def _outgoing(self, lane: str, row_id: str, message: RowMessage) -> Outgoing:
+        """Kafka's timestamps are too coarse to order a row's changes on different partitions."""
+        record = self._connection.outgoing(lane, f"{message.workspace}/{message.worksheet}/{row_id}", message)
+        record.headers = (record.headers or {}) | {EVENT_ORDER: b"%016x" % next(_ORDER)}
+        return record
 
 
 class Rows(Blocking):

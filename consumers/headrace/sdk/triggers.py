@@ -1,11 +1,12 @@
-"""Workflows that start when a row changes or a record arrives."""
+"""Workflows that start when a row changes, a row's date comes or a record arrives."""
 
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime, time, timedelta
 from typing import Any, Literal, get_args
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from headrace.model.errors import BadInput, ConfigError
 from headrace.model.messages import DEFAULT_WORKSPACE, RowEvent
@@ -13,6 +14,7 @@ from headrace.model.payloads import check_name
 from headrace.model.topics import TOPICS
 
 EVENTS: tuple[RowEvent, ...] = get_args(RowEvent)
+_TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?")
 _TOPIC_NAME = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
 
 
@@ -71,6 +73,51 @@ class OnRow:
 
 
 @dataclass(frozen=True)
+class OnRowDate:
+    """A trigger that starts one run at a time taken from a row, and follows the row's edits and deletion.
+
+    The time is the date in `field`, moved by `offset`, at the time of day `at` in the zone `tz`. `past` says what
+    becomes of a time that had passed when the row got it. The run's input is the row's latest RowChange.
+    """
+
+    worksheet: str
+    field: str
+    _: KW_ONLY
+    offset: timedelta = timedelta()
+    at: str | time | None = None
+    tz: str = "UTC"
+    when: Callable[[RowChange], object] | None = None
+    past: Literal["skip", "fire"] = "skip"
+    allow_self: bool = False
+
+    def __post_init__(self) -> None:
+        _check_name(self.worksheet, "OnRowDate's worksheet")
+        what = f"OnRowDate({self.worksheet!r})"
+        if not isinstance(self.field, str) or not all(self.field.split(".")):
+            raise ConfigError(f"{what}: {self.field!r} is not a field; write it like due or contract.ends")
+        if not isinstance(self.offset, timedelta):
+            raise ConfigError(f"{what}: offset must be a timedelta, such as timedelta(days=-3) for three days before")
+        if isinstance(self.at, str) and (parts := _TIME_OF_DAY.fullmatch(self.at.strip())):
+            object.__setattr__(self, "at", time(int(parts[1]), int(parts[2]), int(parts[3] or 0)))
+        if self.at is not None and (not isinstance(self.at, time) or self.at.tzinfo):
+            raise ConfigError(f"{what}: at must be a time of day such as '09:00' or '17:30', with its zone in tz=")
+        if self.at is not None and self.offset % timedelta(days=1):
+            raise ConfigError(f"{what}: at= sets the time of day, so offset must be whole days")
+        if isinstance(self.tz, ZoneInfo):
+            object.__setattr__(self, "tz", self.tz.key)
+        try:
+            ZoneInfo(self.tz)
+        except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+            raise ConfigError(
+                f"{what}: {self.tz!r} is not a time zone: give an IANA name such as Europe/Berlin"
+            ) from None
+        if self.past not in ("skip", "fire"):
+            raise ConfigError(f"{what}: past must be 'skip' or 'fire'")
+        if self.when is not None:
+            _check_function(self.when, f"{what}: when")
+
+
+@dataclass(frozen=True)
 class OnTopic:
     """A trigger that starts a run for each record of a topic of your own, with its value as the input.
 
@@ -105,7 +152,7 @@ class OnTopic:
         return self.run_id is not None or self.decode is not None or callable(self.workspace)
 
 
-Trigger = OnRow | OnTopic
+Trigger = OnRow | OnRowDate | OnTopic
 
 
 def _check_name(name: object, what: str) -> None:

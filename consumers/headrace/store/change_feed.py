@@ -24,6 +24,7 @@ _REMOVALS = ("drop", "rename", "dropDatabase")
 # BSON is at most eight times the size of its JSON, so images above this could never fit a message.
 _MAX_IMAGES_BYTES = 8_000_000
 _MAX_FIELD_BYTES = 30_000
+_PAGE_ROWS = 2000
 _WAIT_MS = 1000
 _NAMESPACE_EXISTS = 48
 _HISTORY_LOST = (280, 286)
@@ -146,6 +147,37 @@ class ChangeFeed:
             raise ConfigError(f"MongoDB refused to follow `{collection}`: {describe(error)}") from None
         finally:
             await close_stream(stream)
+
+    async def existing(self, collection: str) -> AsyncGenerator[tuple[list[Change], int], None]:
+        """Yield every row as if it had been created, a page at a time, with the source's time before each was read."""
+        last: list[Any] = []
+
+        async def page() -> tuple[list[Document], int]:
+            hello = await self._database.command("hello")
+            # Unlike a filter, an index bound passes from one type of `_id` to the next. One batch is at most 16 MB.
+            query: Document = {"find": collection, "sort": {"_id": 1}, "hint": {"_id": 1}, "singleBatch": True}
+            query |= {"limit": _PAGE_ROWS, "batchSize": _PAGE_ROWS, "readConcern": {"level": "majority"}}
+            if last:
+                query |= {"min": {"_id": last[0]}, "filter": {"$expr": {"$ne": ["$_id", {"$literal": last[0]}]}}}
+            answer = await self._database.command(query, codec_options=_TOLERANT)
+            return answer["cursor"]["firstBatch"], round(hello["localTime"].replace(tzinfo=UTC).timestamp() * 1000)
+
+        try:
+            while True:
+                found, read_at = await self._with_retries(page)
+                if not found:
+                    return
+                last = [found[-1]["_id"]]
+                yield [self._as_created(each) for each in found], read_at
+        except OperationFailure as error:
+            raise ConfigError(f"MongoDB refused to read `{collection}`: {describe(error)}") from None
+
+    def _as_created(self, row: Document) -> Change:
+        workspace: Any = row
+        for name in (self._workspace_field or "").split("."):
+            workspace = workspace.get(name) if isinstance(workspace, dict) else None
+        event = {"operationType": "insert", "documentKey": row, "row": row, "workspace": workspace, "size": 1}
+        return _change(event)
 
     async def close(self) -> None:
         await close_client(self._client)

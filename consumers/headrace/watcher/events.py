@@ -26,12 +26,14 @@ class RowEvents:
     def record(self, change: Change, position: StreamPosition) -> Outgoing:
         try:
             message = self._outline(change, position)
-            message.workspace = self._workspace(change)
+            message.workspace = self.workspace(change)
             message.cause = _chain(change.cause)
-            _check_images(change)
+            check_images(change)
             message.row = msgspec.Raw(msgspec.json.encode(change.row))
             message.before = msgspec.Raw(msgspec.json.encode(change.before))
-            return Outgoing(ROWS, _key(message), encode_message(message), None, position.at_ms)
+            # After its type byte, a resume token begins with the oplog's timestamp.
+            headers = {records.EVENT_ORDER: position.token[2:18].lower().encode()} if position.token else None
+            return Outgoing(ROWS, _key(message), encode_message(message), headers, position.at_ms)
         except BadInput as error:
             return self.dead_letter(change, position, error)
 
@@ -41,7 +43,7 @@ class RowEvents:
         explanation = f"row {message.row_id} of {self._worksheet}: {error.message}"
         headers = {records.ERROR_CODE: error.code.encode(), records.ERROR_MESSAGE: explanation.encode()}
         try:
-            message.workspace = self._workspace(change)
+            message.workspace = self.workspace(change)
             message.cause = _chain(change.cause)
             value = encode_message(message)
             headers |= {
@@ -68,7 +70,7 @@ class RowEvents:
         row_id = change.row_id[:_SHOWN_CHARACTERS]
         return RowMessage(worksheet=self._worksheet, id=event_id, row_id=row_id, event=change.event)
 
-    def _workspace(self, change: Change) -> str:
+    def workspace(self, change: Change) -> str:
         if self._workspace_field is None:
             return DEFAULT_WORKSPACE
         if type(change.workspace) in (str, int):
@@ -92,7 +94,7 @@ def _chain(cause: Any) -> tuple[str, ...]:
     return tuple(name for name in cause if not name.startswith(_MARKER))
 
 
-def _check_images(change: Change) -> None:
+def check_images(change: Change) -> None:
     if change.row is not None or change.before is not None:
         return
     if change.images_bytes:

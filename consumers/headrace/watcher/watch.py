@@ -22,6 +22,7 @@ from headrace.store.change_feed import Change, ChangeFeed, Gap, Removal, StreamP
 from headrace.store.connection import mongo_outage
 from headrace.store.mongo import MongoDatabase
 from headrace.store.watch_lease import WatchLease
+from headrace.watcher.backfill import Backfill, wait_for_upgrade
 from headrace.watcher.events import RowEvents
 
 _BATCH_RECORDS = 2000
@@ -57,6 +58,8 @@ class Follower:
         self, collection: str, feed: ChangeFeed, events: RowEvents, lease: WatchLease, broker: Broker, metrics: _Metrics
     ) -> None:
         self.ready = False
+        # Set once a position is saved, by any watcher: every later change is then sure to be sent.
+        self.followed = asyncio.Event()
         self._collection = collection
         self._feed = feed
         self._events = events
@@ -104,6 +107,8 @@ class Follower:
             self.ready = True
             self._log.info("watch_standby")
         while not acquired:
+            if self._lease.bookmark:
+                self.followed.set()
             await asyncio.sleep(poll_seconds)
             acquired = await self._lease.acquire()
 
@@ -113,6 +118,7 @@ class Follower:
             # Only with a saved position is it sure that no later change is missed.
             if saved and not announced:
                 self.ready = announced = True
+                self.followed.set()
                 self._log.info("watching", database=self._feed.database)
             with suppress(TimeoutError):
                 async with asyncio.timeout(renew_seconds):
@@ -182,7 +188,13 @@ class Follower:
 
 
 async def watch(
-    settings: Settings, feed: ChangeFeed, collections: Sequence[str], *, name: str, workspace_field: str | None
+    settings: Settings,
+    feed: ChangeFeed,
+    collections: Sequence[str],
+    *,
+    name: str,
+    workspace_field: str | None,
+    backfill: bool = False,
 ) -> None:
     """Run until SIGTERM or SIGINT."""
     outage = mongo_outage()
@@ -203,6 +215,13 @@ async def watch(
         while True:
             await asyncio.sleep(5)
             ticked = time.monotonic()
+
+    async def fill() -> None:
+        for collection, follower in zip(collections, followers, strict=True) if backfill else ():
+            await follower.followed.wait()
+            await wait_for_upgrade(database)
+            await Backfill(collection, feed, RowEvents(collection, workspace_field), sender).run()
+        await stop.wait()
 
     async def follow() -> None:
         await database.prepare([])
@@ -227,7 +246,7 @@ async def watch(
     with closing(probes):
         log.info("watcher_started", collections=list(collections), metrics_port=probes.port)
         try:
-            await _first_of(follow(), tick(), stop.wait())
+            await _first_of(follow(), fill(), tick(), stop.wait())
         finally:
             # What was sent but not yet acknowledged is sent again by the next watcher, under the same ids.
             with suppress(TimeoutError):

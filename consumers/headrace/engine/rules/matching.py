@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -11,8 +12,10 @@ from headrace.model import payloads, records
 from headrace.model.errors import BadInput, Code
 from headrace.model.messages import MAX_CAUSE_DEPTH, Row, RowMessage, decode_row
 from headrace.model.records import Headers, Record
+from headrace.model.row_dates import RowDate
+from headrace.model.runs import scoped
 from headrace.sdk.catalog import Catalog
-from headrace.sdk.triggers import OnRow
+from headrace.sdk.triggers import OnRow, OnRowDate
 
 Loop = Literal["own_chain", "depth"]
 _ABSENT = object()
@@ -25,8 +28,11 @@ class RowListener(NamedTuple):
     workflow: str
     # Its place among the workflow's triggers.
     position: int
-    trigger: OnRow
+    trigger: OnRow | OnRowDate
     paths: tuple[tuple[str, ...], ...]
+    locked: bool = False
+    # What a date trigger's stored dates know it by, from one deploy to the next.
+    name: str = ""
 
 
 class _Listeners:
@@ -45,16 +51,36 @@ class RowIndex:
 
     def __init__(self, catalog: Catalog) -> None:
         found: dict[tuple[str, str | None], list[RowListener]] = {}
+        self._dates: dict[str, list[RowListener]] = {}
+        self._date_names: set[tuple[str, str]] = set()
         for workflow, definition in catalog.newest.items():
+            locked = definition.lock is not None
             for position, trigger in enumerate(definition.triggers):
                 if isinstance(trigger, OnRow):
                     paths = tuple(tuple(field.split(".")) for field in trigger.fields)
                     for event in dict.fromkeys(trigger.events):
-                        listener = RowListener(workflow, position, trigger, paths if event == "updated" else ())
+                        listener = RowListener(workflow, position, trigger, paths if event == "updated" else (), locked)
                         found.setdefault((trigger.worksheet, event), []).append(listener)
+                elif isinstance(trigger, OnRowDate):
+                    self._add_date(RowListener(workflow, position, trigger, (), locked), trigger)
         self._listeners = {key: _Listeners(listeners) for key, listeners in found.items()}
-        self.worksheets = frozenset(worksheet for worksheet, _ in found)
-        self.has_functions = any(each.trigger.when for listeners in found.values() for each in listeners)
+        self.worksheets = frozenset(worksheet for worksheet, _ in found).union(self._dates)
+        self.has_functions = any(each.trigger.when for its in (*found.values(), *self._dates.values()) for each in its)
+
+    def _add_date(self, listener: RowListener, trigger: OnRowDate) -> None:
+        parts = trigger.worksheet, trigger.field, trigger.offset.total_seconds()
+        names = (_digest(*parts, number)[:12] for number in count())
+        name = next(each for each in names if (listener.workflow, each) not in self._date_names)
+        self._date_names.add((listener.workflow, name))
+        self._dates.setdefault(trigger.worksheet, []).append(listener._replace(name=name))
+
+    def dates(self, worksheet: str) -> Sequence[RowListener]:
+        """The date triggers, which every event of a row concerns."""
+        return self._dates.get(worksheet, ())
+
+    def is_retired(self, date: RowDate) -> bool:
+        """Whether a trigger of the app set this date, and the app no longer has it. No edit has moved it since."""
+        return date.of_app and (date.workflow, date.trigger) not in self._date_names
 
     def candidates(self, worksheet: str, row: Row | RowMessage) -> list[RowListener]:
         """List the listeners that the row matches, before their `when` is asked.
@@ -76,6 +102,13 @@ class RowIndex:
             for each in listeners.all
             if not each.paths or not all(_same(_at(old, path), _at(new, path)) for path in each.paths)
         ]
+
+
+def field_of(image: Raw, field: str) -> Any:
+    """One field of a row, or None if it has none. A field that cannot be decoded raises BadInput."""
+    fields, path = _split(image) or {}, field.split(".")
+    value = _at({key: payloads.decode(fields[key]) for key in (path[0], field) if key in fields}, path)
+    return None if value is _ABSENT else value
 
 
 def _split(image: Raw) -> dict[str, Raw] | None:
@@ -149,6 +182,19 @@ class _Change(msgspec.Struct, gc=False):
 def change_json(message: RowMessage, row: Row | RowMessage) -> bytes:
     """The run's input: a RowChange, with the images as they were sent."""
     return _encode(_Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, row.before))
+
+
+def date_input(message: RowMessage, row: Row | RowMessage) -> bytes:
+    """The input of a date's run. It may be stored for years, so `before` is left out."""
+    return _encode(_Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, Raw(payloads.NULL)))
+
+
+def date_key(workspace: str, row_id: str, listener: RowListener) -> str:
+    return scoped(workspace, _digest(listener.workflow, listener.name, row_id))
+
+
+def short_hash(event_id: str) -> int:
+    return int(_digest(event_id)[:12], 16)
 
 
 def triggered_run_id(workflow: str, workspace: str, source: str, event_id: str, row_id: str | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The WorkSheet lanes: row changes become starts, and those of a flood or a slow workspace move aside."""
+"""The WorkSheet lanes: row changes become starts and dates, and those of a flood or a slow workspace move aside."""
 
 import asyncio
 from collections.abc import Callable, Container, Sequence
@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from headrace.broker.ports import Broker, Source
 from headrace.broker.prefetch import weight
-from headrace.engine.rules import matching
+from headrace.engine.rules import matching, row_dates
+from headrace.engine.rules.date_changes import date_change
 from headrace.engine.rules.flood import FloodDetector
 from headrace.engine.rules.functions import RowFilterCall
 from headrace.engine.rules.matching import PartitionOrder, RowIndex, RowListener
+from headrace.engine.rules.row_dates import DateChange, Outcome
 from headrace.fleet.effects.dead_letters import DeadLetters, send_surely
 from headrace.fleet.isolation.sandbox import Sandbox
 from headrace.fleet.runtime.holding import HoldingSource
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
+from headrace.fleet.triggers.date_writer import DateWriter
 from headrace.fleet.triggers.trigger_queue import TriggerQueue
 from headrace.model import records, topics
 from headrace.model.durations import DAY_MS, parse_rate
@@ -45,6 +48,11 @@ _OVERDUE_SECONDS = 30
 _OVERDUE_WHEN_FULL_SECONDS = 2
 _LOG_AGAIN_SECONDS = 30
 _NULL = Raw(b"null")
+_UNSET_DATES = {
+    "unreadable": "its field is not an ISO 8601 date, or seconds or milliseconds since 1970",
+    "over_cap": "the workspace has `max_pending_dates` already; raise that, and redrive the dead letters",
+    "upgrading": "a worker of an earlier release is alive; run `headrace watch --backfill` after the upgrade",
+}
 
 
 class _Event(Struct, gc=False):
@@ -60,18 +68,20 @@ class _Match(Struct, gc=False):
     row_id: str
     listener: RowListener
     change: bytes
+    date: DateChange | None = None
 
 
 class _Pending:
     def __init__(self) -> None:
         self.dead: list[Outgoing] = []
-        self.dead_bytes = 0
+        self.dates: list[tuple[DateChange, _Match]] = []
+        self.size_bytes = 0
         # What is to be sent, and for which event and workflow.
         self.outgoing: list[tuple[Outgoing, _Event, str | None]] = []
 
     @property
     def full(self) -> bool:
-        return len(self.dead) > _PENDING or self.dead_bytes > _PENDING_BYTES
+        return len(self.dead) + len(self.dates) > _PENDING or self.size_bytes > _PENDING_BYTES
 
 
 class RowLanes:
@@ -87,10 +97,11 @@ class RowLanes:
         sandbox: Sandbox,
         features: Container[str],
         policy: PolicyCache,
+        dates: DateWriter,
     ) -> None:
+        self._dates = dates
         self._policy = policy
         self._settings = settings
-        self._catalog = catalog
         self._broker = broker
         self._metrics = metrics
         self._now = now
@@ -106,6 +117,7 @@ class RowLanes:
         self._rows = counter("row_events", "Row changes compared with triggers", "lane")
         self._fired = counter("row_matches", "Starts sent for row changes", "workflow")
         self._moved = counter("row_events_moved", "Row changes moved to the Router", "worksheet")
+        self._dated = counter("row_dates", "Row changes that date triggers read", "workflow", "outcome")
         self._stopped = counter("trigger_loops_stopped", "Matches that the loop guard stopped", "workflow", "reason")
 
     def source(self, lane: str, subscription: Source) -> Source:
@@ -138,7 +150,7 @@ class RowLanes:
     async def _handle(
         self, batch: Sequence[Record], queue: TriggerQueue[_Match], flood: FloodDetector | None, share: float
     ) -> None:
-        pending, watched, now, rows = _Pending(), self.index.worksheets, self._now(), 0
+        pending, now, rows = _Pending(), self._now(), 0
         for record in batch:
             try:
                 message = decode_rows(record.value)
@@ -147,23 +159,29 @@ class RowLanes:
                 continue
             if self._dead_letters.drops(message.workspace, record.timestamp_ms):
                 continue
-            count = 1 if message.rows is None else len(message.rows)
+            many = message.existing or message.rows
+            count, index = 1 if many is None else len(many), self._index_for(message)
             at = record.timestamp_ms if record.timestamp_ms > 0 else now
             if (
                 flood
-                and message.worksheet in watched
+                and message.worksheet in index.worksheets
                 and flood.add(message.workspace, message.worksheet, at, count, share)
             ):
                 self._move_flood(pending, record, message, count)
-                continue
-            rows += count
-            if message.rows is None:
-                self._match(pending, queue, record, message, message)
+                # Its rows' dates must not fire while the Router has yet to read it.
+                if message.existing or not index.dates(message.worksheet):
+                    continue
+                matches = None
+            else:
+                rows, matches = rows + count, queue
+            if many is None:
+                self._match(pending, matches, record, message, message)
             else:
                 # A match that waits must not keep the whole batch in memory.
                 bare, envelope = replace(record, value=None), replace(message, rows=[], row=_NULL, before=_NULL)
-                for position, (data, row, repeat) in enumerate(matching.batch_rows(message.rows)):
-                    self._match(pending, queue, bare, envelope, row, (position, data), repeat)
+                envelope.existing = [] if message.existing else None
+                for position, (data, row, repeat) in enumerate(matching.batch_rows(many)):
+                    self._match(pending, matches, bare, envelope, row, (position, data), repeat)
                     if pending.full or queue.full:
                         pending = await self._send(pending)
                         await self._send_ready(queue, record.lane)
@@ -173,23 +191,34 @@ class RowLanes:
         await self._send(pending)
         self._rows.labels(batch[0].lane).inc(rows)
 
+    def _index_for(self, message: RowMessage) -> RowIndex:
+        """The one place where an event's listeners come from. The app's triggers apply in every workspace."""
+        return self.index
+
     def _match(
         self,
         pending: _Pending,
-        queue: TriggerQueue[_Match],
+        queue: TriggerQueue[_Match] | None,
         record: Record,
         message: RowMessage,
         row: Row | RowMessage | BadInput,
         within: tuple[int, Raw] | None = None,
         repeat: int = 0,
     ) -> None:
+        """With no queue the event has moved to the Router, and only holds back its row's dates."""
+        index, listeners = self._index_for(message), []
         try:
-            if isinstance(row, BadInput):
+            if queue is not None and isinstance(row, BadInput):
                 raise row
-            listeners = self.index.candidates(message.worksheet, row)
+            if queue is not None and not isinstance(row, BadInput) and not _is_backfill(message):
+                listeners = index.candidates(message.worksheet, row)
         except BadInput as error:
             event = _event(record, message, within, repeat)
-            return self._write_dead_letters(pending, event, failure(error.code, error.message), None)
+            self._write_dead_letters(pending, event, failure(error.code, error.message), None)
+        if isinstance(row, BadInput):
+            return
+        if dated := index.dates(message.worksheet):
+            listeners = [*listeners, *dated]
         if listeners and record.headers and (only := record.headers.get(records.WORKFLOW)):
             listeners = [each for each in listeners if each.workflow.encode() == only]
         if not listeners:
@@ -199,8 +228,21 @@ class RowLanes:
         if message.cause:
             size_bytes += sum(map(len, message.cause))
         for each in listeners:
+            match = _Match(event, row.row_id or "", each, change)
             call = None if each.trigger.when is None else RowFilterCall(each.workflow, each.position, change)
-            queue.add(message.workspace, _Match(event, row.row_id or "", each, change), record, call, size_bytes)
+            if each.name:
+                order, lane = row_dates.event_order(record, within[0] if within else 0), _start_lane(record, message)
+                date = date_change(each, message, row, event.id, record, order, lane, self._now())
+                date.is_backfill = _is_backfill(message)
+                waits = queue is None or (call is not None and date.date.time is not None)
+                if not (waits and date.is_backfill):
+                    pending.dates.append((replace(date, verdict=None) if waits else date, match))
+                    pending.size_bytes += 2 * size_bytes
+                if not waits:
+                    continue
+                match.date = date
+            if queue is not None:
+                queue.add(message.workspace, match, record, call, size_bytes * (2 if match.date else 1))
 
     async def _send_ready(self, queue: TriggerQueue[_Match], lane: str) -> None:
         """Send the starts that are ready, and wait until the queue has room."""
@@ -211,6 +253,10 @@ class RowLanes:
                     match, verdict = entry.item, entry.request.result
                     if isinstance(verdict, Failure):
                         self._write_dead_letters(pending, match.event, verdict, match.listener.workflow)
+                    elif match.date is not None:
+                        pending.dates.append(
+                            (match.date if verdict else replace(match.date, verdict="unmatched"), match)
+                        )
                     elif verdict or match.listener.trigger.when is None:
                         self._fire(pending, match)
                 await self._send(pending)
@@ -225,6 +271,8 @@ class RowLanes:
             await queue.source.wait()
 
     async def _send(self, pending: _Pending) -> _Pending:
+        if pending.dates:
+            await self._store_dates(pending)
         origins = {id(outgoing): (event, workflow) for outgoing, event, workflow in pending.outgoing}
         for outgoing, refusal in await send_surely(self._broker, [each[0] for each in pending.outgoing]):
             event, workflow = origins[id(outgoing)]
@@ -232,6 +280,26 @@ class RowLanes:
             self._write_dead_letters(pending, event, why, workflow)
         await self._dead_letters.write(pending.dead)
         return _Pending()
+
+    async def _store_dates(self, pending: _Pending) -> None:
+        dates = [each for each in pending.dates if not self._policy.is_erased(each[0].date.workspace, each[0].date.at)]
+        for (_, match), outcome in zip(dates, await self._dates.write([date for date, _ in dates]), strict=True):
+            if outcome is not None:
+                self._report_date(pending, match, outcome)
+
+    def _report_date(self, pending: _Pending, match: _Match, outcome: Outcome) -> None:
+        message, workflow = match.event.message, match.listener.workflow
+        self._dated.labels(workflow, outcome).inc()
+        if outcome == "loop" and (loop := matching.loop_of(match.listener, chain := chain_of(message.cause))):
+            self._stop_loop(pending, match, loop, chain)
+        if (why := _UNSET_DATES.get(outcome)) is None:
+            return
+        if outcome == "over_cap":
+            refusal = failure(Code.LIMIT_EXCEEDED, f"the date of {workflow} was not set: {why}")
+            self._write_dead_letters(pending, match.event, refusal, workflow)
+        if self._log_limiter.allows((outcome, workflow), self._monotonic()):
+            ids = {"workspace": message.workspace, "worksheet": message.worksheet, "row": match.row_id}
+            log.warning("row_date.not_set", workflow=workflow, **ids, reason=outcome, why=why)
 
     def _fire(self, pending: _Pending, match: _Match) -> None:
         record, message, event_id = match.event.record, match.event.message, match.event.id
@@ -252,8 +320,7 @@ class RowLanes:
         headers = self._order.headers(record, message.workspace, self._now())
         if record.headers and (trace := record.headers.get(records.TRACEPARENT)):
             headers[records.TRACEPARENT] = trace
-        locked = self._catalog.newest[workflow].lock is not None
-        key = matching.start_key(record, message, match.row_id, locked=locked)
+        key = matching.start_key(record, message, match.row_id, locked=match.listener.locked)
         outgoing = self._sent_for(record, _start_lane(record, message), key, value, headers or None)
         pending.outgoing.append((outgoing, match.event, workflow))
         self._fired.labels(workflow).inc()
@@ -265,7 +332,8 @@ class RowLanes:
         """
         message, workflow = match.event.message, match.listener.workflow
         self._stopped.labels(workflow, loop).inc()
-        why = f"{workflow} is not triggered by its own chain; OnRow(allow_self=True) would let it be"
+        kind = type(match.listener.trigger).__name__
+        why = f"{workflow} is not triggered by its own chain; {kind}(allow_self=True) would let it be"
         if loop == "depth":
             why = f"{workflow} was not triggered: the depth limit is {MAX_CAUSE_DEPTH}, after {' > '.join(chain)}"
             self._write_dead_letters(pending, match.event, failure(Code.LOOP_DETECTED, why), workflow)
@@ -304,6 +372,7 @@ class RowLanes:
             records.MESSAGE_ID: message_id(record).encode(),
             records.ORIGIN_TOPIC: topics.kafka_topic(record.lane, self._settings.kafka.topic_prefix).encode(),
             records.REDIRECT_REASON: reason.encode(),
+            records.EVENT_ORDER: row_dates.event_order(record).encode(),
         }
         return self._sent_for(record, topics.ROWS_ROUTER, record.key, record.value, headers | more)
 
@@ -327,7 +396,7 @@ class RowLanes:
             headers[records.WORKFLOW] = workflow.encode()
         record = _as_own_record(event)
         pending.dead.append(self._dead_letters.of_record(record, why, headers))
-        pending.dead_bytes += weight(record)
+        pending.size_bytes += weight(record)
 
 
 def _event(record: Record, message: RowMessage, within: tuple[int, Raw] | None, repeat: int) -> _Event:
@@ -337,10 +406,18 @@ def _event(record: Record, message: RowMessage, within: tuple[int, Raw] | None, 
 
 def _as_own_record(event: _Event) -> Record:
     """Make a batch's row into a record of its own, so that handling it again repeats no other row."""
+    order = row_dates.event_order(event.record, event.within[0] if event.within else None)
+    record = replace(event.record, headers=(event.record.headers or {}) | {records.EVENT_ORDER: order.encode()})
     if event.within is None:
-        return event.record
+        return record
     message = replace(event.message, id=event.id, rows=[event.within[1]])
-    return replace(event.record, value=msgspec.json.encode(message))
+    if _is_backfill(message):
+        message.rows, message.existing = [], message.rows
+    return replace(record, value=msgspec.json.encode(message))
+
+
+def _is_backfill(message: RowMessage) -> bool:
+    return message.existing is not None
 
 
 def _start_lane(record: Record, message: RowMessage) -> str:
