@@ -400,6 +400,9 @@ components:
           x-order-timestamp:
             type: string
             description: 'Set by workers: milliseconds that order a triggered run, in place of an earlier time.'
+          x-event-order:
+            type: string
+            description: 'On a row event: 16 lower-case hex digits that order the events of one millisecond. Optional.'
           x-encrypted:
             type: string
             description: 'Set by Headrace on a value that it has encrypted: the workspace whose key it is under.'
@@ -491,6 +494,9 @@ components:
         x-order-timestamp:
           type: string
           description: 'Set by workers: milliseconds that order a triggered run, in place of an earlier time.'
+        x-event-order:
+          type: string
+          description: 'On a row event: 16 lower-case hex digits that order the events of one millisecond. Optional.'
         x-encrypted:
           type: string
           description: 'Set by Headrace on a value that it has encrypted: the workspace whose key it is under.'

@@ -49,6 +49,7 @@ HEADERS = {
     records.ORIGIN_TOPIC: "Where a forwarded or dead-lettered record was first read.",
     records.ORIGIN_TIMESTAMP: "The event's own time, in milliseconds since 1970. Absent means the record's timestamp.",
     records.ORDER_TIMESTAMP: "Set by workers: milliseconds that order a triggered run, in place of an earlier time.",
+    records.EVENT_ORDER: "On a row event: 16 lower-case hex digits that order the events of one millisecond. Optional.",
     records.ENCRYPTED: "Set by Headrace on a value that it has encrypted: the workspace whose key it is under.",
     records.TRACEPARENT: "The W3C trace context of the producer.",
 }
@@ -91,6 +92,8 @@ def payload_schema(name: str) -> Schema:
         schema["required"].remove("type")
     if name == "rows":
         schema["properties"]["rows"] = {"type": ["array", "null"], "items": _object(messages.Row)}
+        about = "Rows that exist already, for date triggers alone. `rows` must then be []"
+        schema["properties"]["existing"] = schema["properties"]["rows"] | {"description": about}
         text, absent = {"type": "string"}, {"type": "null"}
         schema["oneOf"] = [
             {"required": ["row_id", "event"], "properties": {"row_id": text, "event": text, "rows": absent}},

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from headrace.sdk.step_limits import Limit
     from headrace.sdk.steps import Retry, StepInfo, current_step
     from headrace.sdk.streams import StreamWriter
-    from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
+    from headrace.sdk.triggers import OnRow, OnRowDate, OnTopic, RowChange, TopicRecord
 
 __all__ = [
     "App",
@@ -68,6 +68,7 @@ __all__ = [
     "Limit",
     "Lock",
     "OnRow",
+    "OnRowDate",
     "OnTopic",
     "Refused",
     "Rejected",
@@ -130,7 +131,7 @@ _HOMES = {
     "sdk.step_limits": ("Limit",),
     "sdk.steps": ("Retry", "StepInfo", "current_step"),
     "sdk.streams": ("StreamWriter",),
-    "sdk.triggers": ("OnRow", "OnTopic", "RowChange", "TopicRecord"),
+    "sdk.triggers": ("OnRow", "OnRowDate", "OnTopic", "RowChange", "TopicRecord"),
 }
 
 if not TYPE_CHECKING:

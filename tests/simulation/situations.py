@@ -21,6 +21,7 @@ from tests.simulation.ordering import blocked_threads, compensation, deadlines
 from tests.simulation.origins import row_triggers, schedules, topic_triggers
 from tests.simulation.reruns import forks
 from tests.simulation.retention import retention
+from tests.simulation.row_dates import dates
 from tests.simulation.streams import streams
 from tests.simulation.violations import expect
 
@@ -195,5 +196,6 @@ SITUATIONS = (
     callbacks,
     batches,
     bursts,
+    dates,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}

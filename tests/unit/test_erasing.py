@@ -211,6 +211,8 @@ def fill(kit, workspace):
     client.start(apps.narrating, MARKER, workspace=workspace).result()
     store, later = kit._connection.store, 2**60
     kit._world.call(store.groups.begin([Closing(f"{escape(workspace)}/quick", 1, "token", 0, later, [])]))
+    date = {"_id": f"{escape(workspace)}/date", "workspace": workspace, "due": later}
+    kit._world.call(store.database.insert(schema.DATES, [date]))
     kit._world.call(StreamUrls(kit._connection.store.database).create(workspace, "unborn", "tokens", 10**9, None))
     kit._world.call(Keys(kit._connection.store.database).create(workspace))
 

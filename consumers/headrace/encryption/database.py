@@ -13,6 +13,7 @@ from headrace.model.payloads import NULL
 from headrace.store.database import Database, Document, Filter, Inserted, Update
 from headrace.store.schema import (
     CLOSINGS,
+    DATES,
     FLOW_WEBHOOKS,
     JOURNAL,
     LOCKS,
@@ -148,6 +149,7 @@ _FIELDS: dict[str, dict[str, _Field]] = {
     STREAMS: {"chunks": _BYTES, "checkpoints": _BYTES},
     MAIL: {"letter": _BYTES, "answer": _BYTES},
     VALUES: {"data": _BYTES},
+    DATES: {"input": _BYTES},
     CLOSINGS: {"heads": _BYTES},
     FLOW_WEBHOOKS: {"token": _BYTES},
     SCHEDULES: {"plan": _Field(_encrypt_plan, _find_plan)},

@@ -38,6 +38,8 @@ class Feature(StrEnum):
     MERGED_STARTS = "merged-starts"
     # Tenants' flows and their runs. A worker has it only with the extra `flows`.
     FLOWS = "flows"
+    # Dates taken from rows, which an older worker would neither move with their rows nor erase.
+    ROW_DATES = "row-dates"
 
 
 FEATURES = frozenset(Feature)

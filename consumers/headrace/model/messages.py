@@ -107,6 +107,8 @@ class RowMessage(Envelope, kw_only=True):
     before: Raw = _NULL
     # Left undecoded, so that one bad row does not cost the others.
     rows: list[Raw] | None = None
+    # Rows that a backfill found, in the form of `rows`, which is then empty. Only date triggers see them.
+    existing: list[Raw] | None = None
 
 
 class _Addressed(Struct):
@@ -172,6 +174,8 @@ def decode_rows(value: bytes | None) -> RowMessage:
         raise
     _check_format(message.v)
     _check_names(message)
+    if message.existing is not None and message.rows != []:
+        raise BadInput(Code.INVALID_MESSAGE, "with `existing`, `rows` must be an empty list")
     if message.rows is None:
         _check_row(message)
     elif message.row_id is not None or message.event is not None or (message.row, message.before) != _NO_IMAGES:

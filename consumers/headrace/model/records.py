@@ -21,6 +21,8 @@ RUN_ID = "x-run-id"
 WORKFLOW = "x-workflow"
 # On a triggered start whose event is dated before an earlier record of its partition: the later of the two times.
 ORDER_TIMESTAMP = "x-order-timestamp"
+# On a row event: hex digits that order it among its row's events of the same millisecond.
+EVENT_ORDER = "x-event-order"
 TRACEPARENT = "traceparent"
 # On a record whose value is encrypted: the workspace whose key it is under.
 ENCRYPTED = "x-encrypted"

@@ -200,6 +200,7 @@ class Settings(BaseSettings):
     max_in_flight_mb: Count = 64
     max_waiting_starts: Count = 100_000
     max_waiting_steps: Count = 100_000
+    max_pending_dates: Count = 1_000_000
     lane_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] = 0.8
     metrics_host: Annotated[str, Field(min_length=1)] = "0.0.0.0"
     metrics_port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_number)] = 9464

@@ -5,7 +5,7 @@ from enum import StrEnum
 from headrace.model.groups import UNGROUPED
 from headrace.store.database import Database, Probe
 from headrace.store.groups import GROUPED
-from headrace.store.schema import ANY_NAME, CLOSINGS, DIVISIONS, LOCKS, MAIL, RUNS
+from headrace.store.schema import ANY_NAME, CLOSINGS, DATES, DIVISIONS, LOCKS, MAIL, RUNS
 
 
 class Chore(StrEnum):
@@ -13,6 +13,7 @@ class Chore(StrEnum):
     SENT_RESUMES = "sent_resumes"
     HELD_RUNS = "held_runs"
     DUE_MAIL = "due_mail"
+    DUE_DATES = "due_dates"
     DUE_LOCKS = "due_locks"
     DUE_STEP_LIMITS = "due_step_limits"
     DUE_GROUPS = "due_groups"
@@ -29,6 +30,7 @@ async def pending_chores(database: Database, within_ms: int) -> set[str]:
             Chore.SENT_RESUMES: Probe(RUNS, {"lane": ANY_NAME, "sent.at": {"$gte": 0}}),
             Chore.HELD_RUNS: Probe(RUNS, {"hold": ANY_NAME}),
             Chore.DUE_MAIL: Probe(MAIL, due),
+            Chore.DUE_DATES: Probe(DATES, due),
             Chore.DUE_LOCKS: Probe(LOCKS, due),
             Chore.DUE_STEP_LIMITS: Probe(DIVISIONS, due),
             Chore.DUE_GROUPS: Probe(RUNS, {"reason": GROUPED, **look}),

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from headrace.model.errors import HeadraceError
 from headrace.model.groups import BATCH, DEBOUNCE, UNGROUPED
+from headrace.model.row_dates import DATE
 from headrace.model.runs import Status, escape, order_at
 from headrace.model.step_limits import STEP_LIMIT
 from headrace.store.database import Database, Document, is_missing_index
+from headrace.store.row_dates import RowDates
 from headrace.store.schema import ANY_NAME, RUNS, under
 from headrace.store.selection import STORED, index_for
 from headrace.store.step_tickets import StepTickets
@@ -51,7 +53,11 @@ class RunCounts:
     async def waiting(self, workspace: str | None = None) -> dict[str, int]:
         """All that waits in the controls on bursts, by reason."""
         count = partial(StepTickets(self._database).count, CAP, workspace=workspace)
-        return await self.waiting_starts(workspace) | {STEP_LIMIT: await self.kept((STEP_LIMIT, workspace), count, int)}
+        steps, dates = await self.kept((STEP_LIMIT, workspace), count, int), await self.pending_dates(workspace)
+        return await self.waiting_starts(workspace) | {STEP_LIMIT: steps, DATE: dates}
+
+    async def pending_dates(self, workspace: str | None = None) -> int:
+        return await self.kept((DATE, workspace), lambda: RowDates(self._database).count(workspace, CAP), int)
 
     async def waiting_starts(self, workspace: str | None = None) -> dict[str, int]:
         """The starts that wait in a debounce or a batch, by reason. Delayed ones have not arrived there yet."""

@@ -96,6 +96,14 @@ FLOW_VERSIONS = _collection("flow_versions")
 FLOW_TREES = _collection("flow_trees", _index("expires", "expires"), sharded=True, lapses=True)
 FLOW_WEBHOOKS = _collection("flow_webhooks", _index("by_digest", "digest"))
 OFFERS = _collection("offers")
+DATES = _collection(
+    "dates",
+    _index("due", "due", only_with="due"),
+    _index("by_workspace", "workspace", "due", only_with="due"),
+    _index("expires", "expires", only_with="expires"),
+    sharded=True,
+    lapses=True,
+)
 LOCKS = _collection("locks", _index("due", "due", only_with="due"), sharded=True)
 TICKETS = _collection(
     "tickets", _index("waiting", "lock", "order"), _index("by_mode", "lock", "on_conflict", "order"), sharded=True

@@ -23,7 +23,7 @@ def _places(workspace: str) -> list[tuple[str, Document, str]]:
         *((each, {"_id": under(scope)}, "_id_") for each in (schema.FLOWS, schema.FLOW_VERSIONS, schema.FLOW_TREES)),
         *(
             (each, {"_id": under(scope)}, "_id_")
-            for each in (schema.SCHEDULES, schema.DATA_KEYS, CLOSINGS, RUNS, *PER_RUN)
+            for each in (schema.SCHEDULES, schema.DATES, schema.DATA_KEYS, CLOSINGS, RUNS, *PER_RUN)
         ),
         (TICKETS, {"lock": under(scope)}, "waiting"),
         (schema.LOCKS, {"_id": under(scope)}, "_id_"),

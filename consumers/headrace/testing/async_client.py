@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 from headrace.client.async_run import AsyncRun
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
+from headrace.client.flows import AsyncFlows
 from headrace.client.hooks import AsyncHooks
 from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
@@ -24,6 +25,7 @@ from headrace.testing.world import World
 _PARTS = (
     AsyncRun,
     AsyncChunks,
+    AsyncFlows,
     AsyncHooks,
     AsyncLocks,
     AsyncRows,

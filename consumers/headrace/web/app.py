@@ -18,7 +18,20 @@ from headrace.web.origins import BrowserMiddleware
 from headrace.web.paths import API
 from headrace.web.problems import answer, explain
 from headrace.web.request import WebServices
-from headrace.web.routes import controls, erasing, fleet, flow_paths, flows, hooks, listing, mail, rows, runs, step_limits, streams
+from headrace.web.routes import (
+    controls,
+    erasing,
+    fleet,
+    flow_paths,
+    flows,
+    hooks,
+    listing,
+    mail,
+    rows,
+    runs,
+    step_limits,
+    streams,
+)
 
 _CONSOLE = Path(__file__).parent / "console"
 _SUBJECTS = (runs, listing, mail, rows, controls, step_limits, erasing, fleet, streams, hooks, flows, flow_paths)

@@ -25,7 +25,7 @@ from headrace.sdk.app import WorkflowDefinition
 from headrace.sdk.catalog import Catalog
 from headrace.sdk.codec import encode
 from headrace.sdk.groups import key_text
-from headrace.sdk.triggers import OnRow, OnTopic, RowChange, TopicRecord
+from headrace.sdk.triggers import OnRow, OnRowDate, OnTopic, RowChange, TopicRecord
 
 
 class RowFilterCall(Struct, array_like=True, tag=True, gc=False):
@@ -111,7 +111,7 @@ def evaluate(catalog: Catalog, call: FunctionCall) -> Any:
             return _key(catalog.newest[call.workflow], call)
         trigger = catalog.newest[call.workflow].triggers[call.trigger]
         if isinstance(call, RowFilterCall):
-            assert isinstance(trigger, OnRow)
+            assert isinstance(trigger, OnRow | OnRowDate)
             return _when(trigger, call)
         assert isinstance(trigger, OnTopic)
         if isinstance(call, DecodeCall):
@@ -193,7 +193,7 @@ def _expressions(call: ExpressionCall) -> tuple[bytes, str] | ExpressionError | 
     return bytes(data), payloads.types_of(data)
 
 
-def _when(trigger: OnRow, call: RowFilterCall) -> bool:
+def _when(trigger: OnRow | OnRowDate, call: RowFilterCall) -> bool:
     assert trigger.when is not None
     verdict = trigger.when(RowChange(**payloads.decode(call.change)))
     if inspect.iscoroutine(verdict):

@@ -30,6 +30,8 @@ from headrace.fleet.process.flow_checks import has_app, join_flows
 from headrace.fleet.process.health import Health
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runtime.supervision import SupervisedTask
+from headrace.fleet.triggers.date_firing import DateFirer
+from headrace.fleet.triggers.date_writer import DateWriter
 from headrace.fleet.triggers.row_lanes import RowLanes
 from headrace.fleet.triggers.topic_lanes import TopicLane, listeners_by_topic
 from headrace.model import topics
@@ -100,6 +102,17 @@ class Worker:
             sandbox,
             executor.runs.features,
             executor.policy,
+            DateWriter(store, executor.stamps, executor.runs.features, settings.max_pending_dates),
+        )
+        self._dates = DateFirer(
+            store,
+            executor.broker,
+            metrics,
+            executor.stamps,
+            share,
+            executor.policy,
+            executor.dead_letters,
+            self._rows.index.is_retired,
         )
         # Each lane's task, with the lock that it holds while a batch is half stored.
         self._readers: list[tuple[asyncio.Lock, SupervisedTask]] = []
@@ -308,6 +321,7 @@ class Worker:
                     Chore.SENT_RESUMES: executor.resumes.sweep,
                     Chore.HELD_RUNS: self._releaser().release,
                     Chore.DUE_MAIL: executor.mail_delivery.deliver_due,
+                    Chore.DUE_DATES: self._dates.poll,
                     Chore.DUE_LOCKS: executor.lock_manager.visit_due,
                     Chore.DUE_STEP_LIMITS: executor.limiter.visit_due,
                     Chore.DUE_GROUPS: self._closer.poll,

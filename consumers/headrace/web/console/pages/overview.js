@@ -65,6 +65,7 @@ function stalled(shown, { lanes, workers, lag, held, due }) {
 const WAITS = {
   debounce: ["Debounced", "starts wait for quiet"],
   batch: ["Batching", "starts wait for their batch"],
+  date: ["Dates", "rows wait for their date"],
   ungrouped: ["Ungrouped", "starts wait for their key"],
   "step-limit": ["At a limit", "steps wait for their turn"],
 };
