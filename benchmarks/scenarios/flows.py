@@ -33,7 +33,7 @@ def _loop(*steps: dict[str, Any]) -> dict[str, Any]:
 
 
 def _doubled(times: int) -> str:
-    return "['aaaaaaaaaa']" + ".map(x, x + x)" * times + "[0]"
+    return "['aaaaaaaaaa']" + ".map(x, x + x + x + x)" * (times // 2) + "[0]"
 
 
 _COSTLY: dict[str, list[dict[str, Any]]] = {

@@ -61,7 +61,7 @@ def test_the_command_names_file_and_line_and_a_cron_follows_its_flow(server, sho
 @pytest.mark.parametrize(
     ("expression", "words"),
     [
-        ("size(['aaaaaaaaaa']" + ".map(x, x + x)" * 30 + "[0])", "too much memory"),
+        ("size(['aaaaaaaaaa']" + ".map(x, x + x + x + x)" * 15 + "[0])", "too much memory"),
         (
             "[['aaaaaaaaaa']"
             + ".map(x, x + x)" * 21
