@@ -22,7 +22,7 @@ _Schema = dict[str, Any]
 
 def form_payload(body: bytes, content_type: str, schema: str) -> bytes:
     fields: dict[str, list[str]] = {}
-    for name, text in _fields(body, content_type):
+    for name, text in fields_of(body, content_type):
         fields.setdefault(name.removesuffix("[]"), []).append(text)
     root = payloads.decode(schema.encode()) if schema else {}
     form = _Form(root)
@@ -32,7 +32,7 @@ def form_payload(body: bytes, content_type: str, schema: str) -> bytes:
     return payloads.encode(form.record(record, fields), "the form")
 
 
-def _fields(body: bytes, content_type: str) -> list[tuple[str, str]]:
+def fields_of(body: bytes, content_type: str) -> list[tuple[str, str]]:
     try:
         if content_type.lstrip().lower().startswith("multipart/"):
             return _parts(body, content_type)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from headrace.client.hook_forms import FORM_TYPES, form_payload
+from headrace.client.shown import _decode as decode_exactly
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code
 from headrace.sdk.values.hints import hint_of
@@ -50,13 +51,34 @@ def payload_of(body: bytes, content_type: str, schema: str) -> bytes:
     raise first_error
 
 
+def input_of(body: bytes, content_type: str, schema: dict[str, Any]) -> bytes:
+    """The JSON that a webhook's body stands for. The schema only says how to read a form."""
+    payload = next(_readings(body, content_type, payloads.encode(schema, "the schema").decode()))
+    if payload == payloads.NULL and body and _json_or_none(body) is None:
+        raise BadInput(Code.INVALID_INPUT, "the body must be JSON, a form, or text in UTF-8")
+    return payload
+
+
+def exact_json(body: bytes) -> Any:
+    """A number that no float holds exactly is a Decimal."""
+    try:
+        return decode_exactly(_json(body))
+    except ArithmeticError:
+        raise BadInput(Code.INVALID_JSON, "a number in the body is out of range") from None
+
+
+def is_json(content_type: str) -> bool:
+    kind = content_type.partition(";")[0].strip().lower()
+    return kind == "application/json" or kind.endswith("+json")
+
+
 def _readings(body: bytes, content_type: str, schema: str) -> Iterator[bytes]:
     """Senders often name no type or the wrong one: `curl -d` calls JSON a form, and `fetch` calls it text."""
     kind = content_type.partition(";")[0].strip().lower()
     if not body:
         yield form_payload(b"", "", schema) if kind in FORM_TYPES else payloads.NULL
         yield from (payloads.NULL, b"{}", b'""')
-    elif kind == "application/json" or kind.endswith("+json"):
+    elif is_json(kind):
         yield _json(body)
     elif kind in FORM_TYPES:
         data = _json_or_none(body)

@@ -2,7 +2,7 @@
 
 import asyncio
 import builtins
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,7 +18,7 @@ from headrace.engine.replay.hook_history import hooks_in
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code, HeadraceError, HookNotFound, Refused
 from headrace.model.features import Feature
-from headrace.model.hooks import MAX_BODY_BYTES, MAX_UNREAD, MAX_UNREAD_BYTES, digest_of, is_token, url_of
+from headrace.model.hooks import MAX_BODY_BYTES, MAX_UNREAD, MAX_UNREAD_BYTES, digest_of, is_token, letter_id, url_of
 from headrace.model.letters import Letter, Request
 from headrace.model.messages import DEFAULT_WORKSPACE, Signal
 from headrace.model.runs import FINISHED, scoped, unscoped
@@ -63,7 +63,7 @@ class AsyncHooks:
         """
         request = Request(_id_or_new(id), {"content-type": "application/json"})
         data = encode(payload, "the callback's payload")
-        _check_size(data)
+        check_size(data)
         hook = await find_hook(self._connection, token)
         hook_payloads.check(data, hook.about.schema)
         await _deliver(self._connection, token, hook, data, request)
@@ -97,7 +97,7 @@ class AsyncHooks:
                         payloads.decode(each.entry.schema.encode()) if each.entry.schema else None,
                     )
                     for each in hooks
-                    if not (each.closed or each.entry.reused)
+                    if not (each.closed or each.entry.reused or each.entry.form)
                 ]
         return []
 
@@ -118,7 +118,7 @@ async def find_hook(connection: Connection, token: str) -> FoundHook:
         raise HookNotFound("This is not a hook's token, which is the 32 characters at the end of its URL")
     await connection.prepare()
     hook = await connection.store.hooks.find(digest_of(token))
-    if hook is None or await _status(connection, hook) in (None, *FINISHED):
+    if hook is None or (await statuses(connection, [hook.key])).get(hook.key) in (None, *FINISHED):
         raise _not_found()
     return hook
 
@@ -127,7 +127,7 @@ async def accept(
     connection: Connection, token: str, hook: FoundHook, body: bytes, headers: Mapping[str, str], id: str | None
 ) -> str:
     """Store a request as a callback, and return its id."""
-    _check_size(body)
+    check_size(body)
     kept = _kept(headers)
     id = _id_or_new(kept.get("idempotency-key") if id is None else id)
     payload = hook_payloads.payload_of(body, kept.get("content-type", ""), hook.about.schema)
@@ -136,7 +136,7 @@ async def accept(
 
 
 async def _deliver(connection: Connection, token: str, hook: FoundHook, payload: bytes, request: Request) -> None:
-    store, identity = connection.store, hook.letter_id(token, request.id)
+    store, identity = connection.store, letter_id(token, request.id)
     letter = Letter(
         "signal", identity, hook.about.signal, Raw(payload), types=payloads.types_of(payload), request=request
     )
@@ -148,27 +148,38 @@ async def _deliver(connection: Connection, token: str, hook: FoundHook, payload:
         )
     if (reason := await store.hooks.add(hook, letter, connection.stamps)) is not None:
         raise BadInput(Code.STORE_REFUSED, f"MongoDB refused the callback: {reason}")
-    if await _status(connection, hook) is None:
-        # The run's mail may have been deleted before this letter came.
-        await store.hooks.withdraw(hook.key, letter)
+    if not await tell_run(connection, hook, letter):
         raise _not_found()
+
+
+async def tell_run(connection: Connection, hook: FoundHook, letter: Letter) -> bool:
+    """Wake the run for a letter that is stored. False if the run is gone."""
+    if not await statuses(connection, [hook.key]):
+        # The run's mail may have been deleted before this letter came.
+        await connection.store.hooks.withdraw(hook.key, letter)
+        return False
     # A signal of the same id is a repeat: it stores nothing, and has a worker wake the run at once and not at a poll.
     workspace, run_id = unscoped(hook.key)
-    repeat = Signal(workspace=workspace, run_id=run_id, name="@hook", id=identity)
+    repeat = Signal(workspace=workspace, run_id=run_id, name="@hook", id=letter.id)
     with suppress(HeadraceError, TimeoutError):
         async with asyncio.timeout(_TELL_SECONDS):
             await connection.send([connection.outgoing(CONTROL, run_id, repeat)])
+    return True
 
 
-async def _status(connection: Connection, hook: FoundHook) -> str | None:
-    """That of the hook's run, or None if the run is being removed or has been."""
-    store = connection.store
+async def statuses(connection: Connection, keys: Collection[str]) -> dict[str, str]:
+    """Those of the runs that are stored, and are not being removed."""
+    if not keys:
+        return {}
     heads, closed = await asyncio.gather(
-        store.heads.peek([hook.key], ("status", "expiring", "deleted")),
-        store.erasures.closed_among([unscoped(hook.key)[0]]),
+        connection.store.heads.peek(list(keys), ("status", "expiring", "deleted")),
+        connection.store.erasures.closed_among(list({unscoped(key)[0] for key in keys})),
     )
-    head = heads.get(hook.key, {})
-    return None if closed or head.get("expiring") or head.get("deleted") else head.get("status")
+    return {
+        key: head["status"]
+        for key, head in heads.items()
+        if "status" in head and not (head.get("expiring") or head.get("deleted") or unscoped(key)[0] in closed)
+    }
 
 
 def _kept(headers: Mapping[str, str]) -> dict[str, str]:
@@ -187,9 +198,9 @@ def _id_or_new(id: str | None) -> str:
     return new_id() if id is None else payloads.check_name(id, "the callback's id")
 
 
-def _check_size(body: bytes) -> None:
+def check_size(body: bytes, what: str = "the callback") -> None:
     if len(body) > MAX_BODY_BYTES:
-        raise BadInput(Code.LIMIT_EXCEEDED, f"the callback is {len(body):,} bytes; the size limit is 900 KB")
+        raise BadInput(Code.LIMIT_EXCEEDED, f"{what} is {len(body):,} bytes; the size limit is 900 KB")
 
 
 def _not_found() -> HookNotFound:

@@ -16,6 +16,7 @@ from headrace.client.timeline import Span, timeline
 from headrace.model import payloads
 from headrace.model.encrypted import shown_json
 from headrace.model.errors import BadInput
+from headrace.model.forms import step_of
 from headrace.model.hooks import hook_name
 from headrace.model.journal import Ended, Page
 from headrace.model.letters import Glance
@@ -96,6 +97,8 @@ async def read_detail(connection: Connection, workspace: str, run_id: str, *, lo
 
 def _unread(letter: Glance) -> UnreadMail:
     hook = hook_name(letter.name) if letter.kind == "signal" else None
+    if hook and (step := step_of(hook)):
+        return UnreadMail("answer", step, letter.id, *shown(letter.payload))
     return UnreadMail("callback" if hook else letter.kind, hook or letter.name, letter.id, *shown(letter.payload))
 
 

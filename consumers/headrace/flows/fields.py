@@ -1,9 +1,11 @@
 """The fields of a flow's input or of a form, and fitting values to them."""
 
+import re
 from collections.abc import Callable, Mapping
 from datetime import date, datetime
 from decimal import Decimal
 from functools import cache
+from itertools import islice
 from typing import Annotated, Any
 
 import pydantic
@@ -24,6 +26,9 @@ _HINTS: dict[str, tuple[Any, str]] = {
     "list": (list, "a list"),
     "object": (dict, "a map"),
 }
+_STRANGERS_NAMED = 5
+# The library would read it as seconds since 1970.
+_BARE_NUMBER = re.compile(r"[-+0-9][0-9.]*")
 
 
 @cache
@@ -43,6 +48,8 @@ def fit_field(field: Mapping[str, Any], value: Any) -> Any:
     try:
         if isinstance(value, bool) and kind != "boolean":
             raise ValueError
+        if kind in ("date", "datetime") and isinstance(value, str) and _BARE_NUMBER.fullmatch(value):
+            raise ValueError
         value = _validator(kind)(value)
         if kind == "choice" and value not in field.get("options", ()):
             raise ValueError
@@ -61,6 +68,14 @@ def misfits(fields: Fields, given: Mapping[str, Any]) -> tuple[dict[str, Any], d
         except ValueError as error:
             faults[name] = str(error)
     return values, faults
+
+
+def fit_answers(fields: Fields, given: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """As `misfits`, for a form: blank text is no answer, and a key that is no field is a mistake."""
+    filled = {name: value for name, value in given.items() if not isinstance(value, str) or value.strip()}
+    values, faults = misfits(fields, filled)
+    strangers = islice((name for name in given if name not in fields), _STRANGERS_NAMED)
+    return values, faults | {str(name)[:100]: "is not a field of this form" for name in strangers}
 
 
 def fit_input(fields: Fields | None, given: Any) -> Any:

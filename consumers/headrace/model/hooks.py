@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from headrace.model.call_keys import CallKey
 from headrace.model.errors import Code
+from headrace.model.forms import Form, step_of
 from headrace.model.runs import Failure
 
 PATH = "/api/v1/hooks"
@@ -30,6 +31,10 @@ class StoredHook(Struct, frozen=True, omit_defaults=True):
     schema: str = ""
     # An entity's handler opened it, so its callbacks must pass the messages that wait for that handler.
     of_entity: bool = False
+    # Only a form has these. Lists give its link.
+    form: Form | None = None
+    token: str = ""
+    public_url: str | None = None
 
 
 def is_token(text: object) -> bool:
@@ -39,6 +44,11 @@ def is_token(text: object) -> bool:
 def digest_of(token: str) -> str:
     """What a hook is found by. It does not give the token back."""
     return hashlib.sha256(token.encode()).hexdigest()[:32]
+
+
+def letter_id(token: str, id: str) -> str:
+    """It takes the token to know, so no signal can use a callback's id up. A hook's letters sort together."""
+    return f"{digest_of(token)[:16]}/{hashlib.sha256(f'{token}{id}'.encode()).hexdigest()[:32]}"
 
 
 def url_of(public_url: str, token: str) -> str:
@@ -56,4 +66,6 @@ def hook_name(signal: str) -> str | None:
 
 
 def describe_signal(signal: str) -> str:
-    return f"signal {signal}" if (name := hook_name(signal)) is None else f"a callback to hook {name}"
+    if (name := hook_name(signal)) is None:
+        return f"signal {signal}"
+    return f"a callback to hook {name}" if (step := step_of(name)) is None else f"the answer to the form {step}"

@@ -29,21 +29,46 @@ class FoundHook(NamedTuple):
     digest: str
     about: StoredHook
 
-    def letter_id(self, token: str, id: str) -> str:
-        """It takes the token to know, so no signal can use a callback's id up. A hook's letters sort together."""
-        return f"{self.digest[:16]}/{hashlib.sha256(f'{token}{id}'.encode()).hexdigest()[:32]}"
 
-
-def _hook_id(key: str, digest: str) -> str:
+def hook_id(key: str, digest: str) -> str:
     return f"{key}/hooks/{digest}"
 
 
+def assignee_key(scope: str, assignee: str) -> str:
+    """What a form is listed by. It is a hash, since an assignee is often a person's address."""
+    return f"{scope}/{hashlib.sha256(f'{scope}/{assignee}'.encode(errors='replace')).hexdigest()[:32]}"
+
+
 def hook_document(key: str, entry: OpenHook) -> Document:
-    digest, about = (
-        digest_of(entry.token),
-        StoredHook(signal_name(entry.call, entry.token), entry.schema, entry.of_entity),
-    )
-    return {"_id": _hook_id(key, digest), "v": STORED_FORMAT, RUN: key, "hook": digest, "answer": _encode(about)}
+    digest, signal = digest_of(entry.token), signal_name(entry.call, entry.token)
+    document: Document = {"_id": hook_id(key, digest), "v": STORED_FORMAT, RUN: key, "hook": digest}
+    if (form := entry.form) is None:
+        return document | {"answer": _encode(StoredHook(signal, entry.schema, entry.of_entity))}
+    scope = key.partition("/")[0]
+    if form.assignee is not None:
+        document["assignee"] = assignee_key(scope, form.assignee)
+    about = StoredHook(signal, form=form, token=entry.token, public_url=entry.public_url)
+    return document | {"answer": _encode(about), "form_in": scope, "opened": f"{entry.at:015}/{digest}"}
+
+
+def found_hook(document: Document) -> FoundHook:
+    check_format(document)
+    return FoundHook(document[RUN], document["hook"], _stored_hook(decrypted(document["answer"], "The hook")))
+
+
+def callback_document(hook: FoundHook, letter: Letter, stamps: Stamps, now: int) -> Document:
+    """It is `due`, so a worker tells the run of it even if its sender does nothing more."""
+    data = _encode(letter)
+    return {
+        "_id": mail_id(hook.key, letter.dedupe_id),
+        "v": STORED_FORMAT,
+        RUN: hook.key,
+        "order": stamps.next(now),
+        "rank": CALLBACKS_TO_ENTITY if hook.about.of_entity else MESSAGES,
+        "due": now + _TELL_AGAIN_MS,
+        "letter": data,
+        "bytes": len(data),
+    }
 
 
 class Hooks:
@@ -51,11 +76,9 @@ class Hooks:
         self._database = database
 
     async def find(self, digest: str) -> FoundHook | None:
-        found = await self._database.find(MAIL, {"hook": digest}, fields=("v", RUN, "answer"), limit=1, index="hook")
-        if not found:
-            return None
-        check_format(found[0])
-        return FoundHook(found[0][RUN], digest, _stored_hook(decrypted(found[0]["answer"], "The hook")))
+        fields = ("v", RUN, "hook", "answer")
+        found = await self._database.find(MAIL, {"hook": digest}, fields=fields, limit=1, index="hook")
+        return found_hook(found[0]) if found else None
 
     async def digests(self, key: str) -> set[str]:
         found = await self._database.find(MAIL, {"_id": under(f"{key}/hooks")}, fields=("hook",))
@@ -66,7 +89,7 @@ class Hooks:
 
         Their callbacks that were set aside go back in line, where the run refuses them.
         """
-        await self._database.delete(MAIL, [{"_id": _hook_id(*each)} for each in hooks])
+        await self._database.delete(MAIL, [{"_id": hook_id(*each)} for each in hooks])
         back = {"$set": {"rank": MESSAGES, "due": self._database.now_ms()}}
         updates = [
             Update({RUN: key, "rank": {"$gt": MESSAGES}, "_id": _letters(key, digest)}, back, index="unread")
@@ -84,21 +107,8 @@ class Hooks:
         return bool(await self._database.find(MAIL, {"_id": mail_id(hook.key, letter.dedupe_id)}, fields=()))
 
     async def add(self, hook: FoundHook, letter: Letter, stamps: Stamps) -> str | None:
-        """Store a callback, and return why MongoDB refused it, if it did.
-
-        It is `due`, so a worker tells the run of it even if this process does nothing more.
-        """
-        now, data = self._database.now_ms(), _encode(letter)
-        document = {
-            "_id": mail_id(hook.key, letter.dedupe_id),
-            "v": STORED_FORMAT,
-            RUN: hook.key,
-            "order": stamps.next(now),
-            "rank": CALLBACKS_TO_ENTITY if hook.about.of_entity else MESSAGES,
-            "due": now + _TELL_AGAIN_MS,
-            "letter": data,
-            "bytes": len(data),
-        }
+        """Store a callback, and return why MongoDB refused it, if it did."""
+        document = callback_document(hook, letter, stamps, self._database.now_ms())
         return (await self._database.insert(MAIL, [document])).refused.get(0)
 
     async def withdraw(self, key: str, letter: Letter) -> None:

@@ -2,6 +2,7 @@
 
 import re
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -29,6 +30,11 @@ def allowed_origin(scope: Scope, settings: Settings) -> bytes | None:
     if is_own or "*" in allowed or origin in allowed or f"{settings.public_url}/".lower().startswith(f"{origin}/"):
         return sent
     raise ProblemError(403, "FOREIGN_ORIGIN", f"The origin {origin[:200]} is not in the setting `allowed_origins`")
+
+
+def own_url(request: Request) -> str | None:
+    """What stands in for `public_url` on loopback. Any other `Host` may be a proxy's, whose scheme is not known."""
+    return f"http://{request.url.netloc}" if request.url.hostname in ("127.0.0.1", "localhost", "::1") else None
 
 
 class BrowserMiddleware:

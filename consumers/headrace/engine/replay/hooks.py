@@ -72,7 +72,10 @@ class RunHook:
 
     @property
     def url(self) -> str:
-        return url_of(self._entry.public_url or self._later_public_url(), self.token)
+        return url_of(self.public_url(_NO_PUBLIC_URL), self.token)
+
+    def public_url(self, if_missing: str) -> str:
+        return self._entry.public_url or self._later_public_url(if_missing)
 
     def wait(self, *, timeout: Duration | None = None) -> Call:
         return self._wait(timeout, whole=False)
@@ -81,14 +84,23 @@ class RunHook:
         return self._wait(timeout, whole=True)
 
     def close(self) -> None:
+        self._generation.next_key(CallKind.WAIT.named())
+        self._close()
+
+    def close_if_run_goes_on(self) -> None:
+        """As `close`, but it is no clean-up: if the run now fails, a retry finds the hook as it was."""
+        if not self._generation.closed:
+            self._end("it is closed")
+            self._generation.hooks_to_close.append(self)
+
+    def _close(self) -> None:
         generation = self._generation
-        generation.next_key(CallKind.WAIT.named())
         generation.summary.close_hook(self._entry, generation.now)
         self._end("it is closed")
         for letter in generation.signals.discard(self._signal):
             generation.signals.refuse(letter, HOOK_ENDED)
 
-    def _later_public_url(self) -> str:
+    def _later_public_url(self, if_missing: str) -> str:
         """Its lack is journaled too, since the code may catch the error. A retry of the failure voids that."""
         generation, key = self._generation, self._entry.call
         addresses = generation.summary.hook_addresses
@@ -96,7 +108,7 @@ class RunHook:
             generation.summary.add(HookAddress(key, generation.public_url))
         if public_url := addresses.get(key, generation.public_url):
             return public_url
-        error = ConfigError(_NO_PUBLIC_URL)
+        error = ConfigError(if_missing)
         if running_step.get() is None:
             generation.handling.note_origin(error, Failed(key, generation.now, failure(Code.WORKFLOW_ERROR, "")))
         raise error
@@ -146,6 +158,13 @@ class _HookWait(SignalWait):
 
     def timed_out(self) -> TimeoutError:
         return TimeoutError(f"no callback to hook {self._ended_key.name} came in time")
+
+
+def close_ended(generation: "Generation") -> None:
+    """The run has gone on past the ends of these hooks."""
+    for hook in generation.hooks_to_close:
+        hook._close()
+    generation.hooks_to_close.clear()
 
 
 def takes(generation: "Generation", letter: Letter) -> bool:

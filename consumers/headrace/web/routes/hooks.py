@@ -1,8 +1,8 @@
 """Callbacks. The token in the path is the only right that they need, so any site may send one."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated
 
 import msgspec
@@ -54,17 +54,14 @@ async def send_callback(request: CurrentRequest, http: Request, token: _Token) -
 
     404 if the hook is unknown or has ended, 422 if the payload is not of its type, and 429 if it holds too many unread.
     """
-    connection, held = request.connection, HeldBody(_held_bytes)
-    held.most_bytes = MAX_BODY_BYTES
+    connection = request.connection
     try:
         with _as_problems():
             hook = await hooks.find_hook(connection, token)
-            body = await held.read_any(dict(http.headers.raw), http.receive, unscoped(hook.key)[0])
-            id = await hooks.accept(connection, token, hook, body, http.headers, request.idempotency_key)
+            async with body_without_key(http, unscoped(hook.key)[0]) as body:
+                id = await hooks.accept(connection, token, hook, body, http.headers, request.idempotency_key)
     except Exception as error:
-        return _for_any_site(explain(error))
-    finally:
-        held.free()
+        return for_any_site(explain(error))
     return _say(http, "Thank you. Your answer has been received.", CallbackStored(id), 202)
 
 
@@ -75,7 +72,7 @@ async def look_at_hook(request: CurrentRequest, http: Request, token: _Token) ->
         with _as_problems():
             await hooks.find_hook(request.connection, token)
     except Exception as error:
-        return _for_any_site(explain(error))
+        return for_any_site(explain(error))
     return _say(http, _IS_OPEN, HookIsOpen(_IS_OPEN), 200)
 
 
@@ -85,14 +82,25 @@ async def list_hooks(request: CurrentRequest, workspace: Segment, run_id: Segmen
     return answer(OpenHooks(await AsyncHooks(request.connection).list(run_id, workspace=workspace)))
 
 
-async def _preflight(http: Request) -> Response:
+async def preflight(http: Request) -> Response:
     allowed = {"access-control-allow-methods": "GET, HEAD, POST", "access-control-max-age": "7200"}
     allowed["access-control-allow-headers"] = http.headers.get("access-control-request-headers", "*")
-    return _for_any_site(Response(None, 204, allowed))
+    return for_any_site(Response(None, 204, allowed))
 
 
 routes.router.add_api_route(_HOOK, look_at_hook, methods=["HEAD"], include_in_schema=False)
-routes.router.add_api_route(_HOOK, _preflight, methods=["OPTIONS"], include_in_schema=False)
+routes.router.add_api_route(_HOOK, preflight, methods=["OPTIONS"], include_in_schema=False)
+
+
+@asynccontextmanager
+async def body_without_key(http: Request, workspace: str) -> AsyncIterator[bytes]:
+    """The body of a request whose token is known to be one of that workspace's."""
+    held = HeldBody(_held_bytes)
+    held.most_bytes = MAX_BODY_BYTES
+    try:
+        yield await held.read_any(dict(http.headers.raw), http.receive, workspace)
+    finally:
+        held.free()
 
 
 @contextmanager
@@ -108,9 +116,9 @@ def _as_problems() -> Iterator[None]:
 def _say(http: Request, for_people: str, value: object, status: int) -> Response:
     """A browser shows the answer to a link or a plain form, and a person reads it."""
     is_shown = http.headers.get("accept", "").startswith("text/html")
-    return _for_any_site(PlainTextResponse(f"{for_people}\n", status) if is_shown else answer(value, status))
+    return for_any_site(PlainTextResponse(f"{for_people}\n", status) if is_shown else answer(value, status))
 
 
-def _for_any_site(response: Response) -> Response:
+def for_any_site(response: Response) -> Response:
     response.headers.update(_ANY_SITE)
     return response
