@@ -83,6 +83,8 @@ def _object(kind: type) -> Schema:
             field["const"] = messages.FORMAT
         elif name in ("row", "before"):
             field["type"] = ["object", "null"]
+        elif name == "field_types":
+            field["description"] = 'For flows, the types that JSON hides: {"row": {"due": "date", "total": "decimal"}}'
     return schema
 
 

@@ -13,6 +13,7 @@ from headrace.client.blocking import Blocking, blocking
 from headrace.client.connection import Connection, new_id
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code
+from headrace.model.field_types import field_types
 from headrace.model.messages import DEFAULT_WORKSPACE, RowEvent, RowMessage, decode_row
 from headrace.model.records import EVENT_ORDER, Outgoing
 from headrace.model.topics import ROWS, ROWS_BATCH
@@ -56,6 +57,7 @@ class AsyncRows:
             row=Raw(payloads.encode(row, "`row`")),
             before=Raw(payloads.encode(before, "`before`")),
         )
+        message.field_types = field_types(row, before, len(message.row) + len(message.before))
         await self._connection.send([self._outgoing(ROWS, str(row_id), message)])
 
     async def changed_many(
@@ -156,6 +158,8 @@ def _encode_row(row: Mapping[str, Any]) -> Raw:
     if not isinstance(row, Mapping) or not all(name in _ROW_FIELDS for name in row):
         raise BadInput(Code.INVALID_MESSAGE, "a change is a mapping of `row_id`, `event`, `row` and `before`")
     fields = {name: Raw(payloads.encode(value, f"`{name}`")) for name, value in row.items()}
+    if bytes(types := field_types(row.get("row"), row.get("before"), sum(map(len, fields.values())))) != payloads.NULL:
+        fields["field_types"] = types
     data = msgspec.json.encode({**fields, "row_id": _row_id(row.get("row_id"))})
     payloads.check_limits(data, "the change", envelope=1)
     decode_row(Raw(data))

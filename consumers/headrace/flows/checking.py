@@ -13,6 +13,7 @@ from headrace.flows import definition, limits
 from headrace.flows.definition import Content
 from headrace.flows.fields import fit_field
 from headrace.flows.reading import Document, Path, place_of
+from headrace.flows.row_rules import workspace_faults
 from headrace.flows.schema import KINDS, ROW_KINDS, SCHEMA
 from headrace.flows.step_rules import RULES
 from headrace.flows.templates import Expression, Template
@@ -269,6 +270,10 @@ class _Checker:
             if "timeout" in options:
                 with self._at(*path, "timeout"):
                     _positive_seconds(options["timeout"])
+        elif kind in ROW_KINDS and (offers := self._around.offers):
+            if own := dict(zip(offers.worksheets, offers.workspace_fields, strict=False)).get(options["worksheet"]):
+                for inner, message in workspace_faults(kind, options, own):
+                    self._add((*path, *inner), message)
         if kind in RULES:
             for inner, message in RULES[kind](options):
                 self._add((*path, *inner), message)

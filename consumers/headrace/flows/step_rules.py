@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.flows import row_rules
 from headrace.flows.reading import Path
 
 Faults = Iterator[tuple[Path, str]]
@@ -25,3 +26,4 @@ def _stop(options: dict[str, Any] | None) -> Faults:
 
 
 RULES: dict[str, Callable[[Any], Faults]] = {"switch": _switch, "for_each": _for_each, "stop": _stop}
+RULES |= row_rules.RULES

@@ -68,3 +68,5 @@ class Offers(Struct, frozen=True, omit_defaults=True):
     worksheets: tuple[str, ...] = ()
     # The names of all the app's workflows, which no flow may take.
     taken: tuple[str, ...] = ()
+    # Of each of `worksheets`, in order.
+    workspace_fields: tuple[str, ...] = ()

@@ -93,6 +93,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     event: RowEvent
     row: Raw = _NULL
     before: Raw = _NULL
+    field_types: Raw = _NULL
 
 
 class RowMessage(Envelope, kw_only=True):
@@ -105,6 +106,8 @@ class RowMessage(Envelope, kw_only=True):
     event: RowEvent | None = None
     row: Raw = _NULL
     before: Raw = _NULL
+    # For flows; see `field_types.py`.
+    field_types: Raw = _NULL
     # Left undecoded, so that one bad row does not cost the others.
     rows: list[Raw] | None = None
     # Rows that a backfill found, in the form of `rows`, which is then empty. Only date triggers see them.

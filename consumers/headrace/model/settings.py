@@ -1,8 +1,10 @@
 """Every setting, with its default and bounds. `load_settings` gathers them from their sources."""
 
 import base64
+import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -96,6 +98,12 @@ class KafkaSettings(_Section):
         return value
 
 
+def _mongo_uri(value: str) -> str:
+    if not value.strip().startswith(("mongodb://", "mongodb+srv://")):
+        raise ValueError("should begin with mongodb:// or mongodb+srv://")
+    return value.strip()
+
+
 class MongoSettings(_Section):
     uri: str = Field(default=_NO_STACK.mongo_uri, repr=False)
     database: str = "headrace"
@@ -103,9 +111,7 @@ class MongoSettings(_Section):
     @field_validator("uri")
     @classmethod
     def _uri(cls, value: str) -> str:
-        if not value.strip().startswith(("mongodb://", "mongodb+srv://")):
-            raise ValueError("should begin with mongodb:// or mongodb+srv://")
-        return value.strip()
+        return _mongo_uri(value)
 
     @field_validator("database")
     @classmethod
@@ -164,13 +170,41 @@ def _master_key(key: object, number: int) -> str:
 
 
 class FlowWorksheet(_Section):
-    workspace_field: Annotated[str, Field(min_length=1)]
+    workspace_field: str
+    workspace_type: Annotated[Literal["text", "object_id", "integer", "uuid"], BeforeValidator(_lower)] | None = None
+    """The type of that field in a row that a flow creates. None means that of the rows that exist."""
+
+    @field_validator("workspace_field")
+    @classmethod
+    def _path(cls, value: str) -> str:
+        parts = value.strip().split(".")
+        if parts == ["_id"] or parts[0] == "_cause" or not all(re.fullmatch(r"[^$\0][^\0]*", part) for part in parts):
+            raise ValueError("should be a field's name or a dotted path, such as tenant.id, and not _id or _cause")
+        return value.strip()
 
 
 class FlowSettings(_Section):
     allow_networks: tuple[str, ...] = ()
     source_uri: str | None = Field(default=None, repr=False)
     worksheets: dict[str, FlowWorksheet] = Field(default_factory=dict)
+
+    @field_validator("source_uri")
+    @classmethod
+    def _source_uri(cls, value: str | None) -> str | None:
+        return value and _mongo_uri(value)
+
+    @field_validator("worksheets", mode="before")
+    @classmethod
+    def _worksheets(cls, value: object) -> object:
+        # The environment gives JSON.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(value, dict) or not all(isinstance(each, dict | FlowWorksheet) for each in value.values()):
+            raise ValueError('should name each collection with its field: {"deals": {"workspace_field": "tenant"}}')
+        for name in value:
+            if not re.fullmatch(r"(?!system\.)[^$\0.]+(\.[^$\0.]+)*", str(name)) or len(str(name).encode()) > 200:
+                raise ValueError(f"{name!r} is not a collection's name: up to 200 bytes, with no $ and no `system.`")
+        return value
 
 
 class WorksheetSettings(_Section):

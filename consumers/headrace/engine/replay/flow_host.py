@@ -22,6 +22,7 @@ from headrace.flows import limits
 from headrace.flows.definition import Flow, Step
 from headrace.flows.expressions import ExpressionError, Scope, evaluate_quickly
 from headrace.flows.interpreter import Final, Work
+from headrace.flows.schema import ROW_KINDS
 from headrace.flows.values import CODEC, as_value
 from headrace.model.call_keys import VALUES
 from headrace.model.errors import BadInput, Cancelled, Code, RunFailed
@@ -106,7 +107,9 @@ class EngineHost:
     async def act(self, step: Step, arguments: dict[str, Any]) -> Any:
         if step.kind != "call":
             definition = action(step.kind).with_options(step.label, step.retry, step.timeout_seconds)
-            return await self._ctx._step(definition, ({**step.options, **arguments},), {})
+            # A row step tells the document's operators from values by the options as they were written.
+            written = (step.options,) if step.kind in ROW_KINDS else ()
+            return await self._ctx._step(definition, ({**step.options, **arguments}, *written), {})
         if (offered := self._catalog.offered_steps.get(name := step.options["step"])) is None:
             raise Mismatch(f"a worker whose app offers the step {name}")
         # A flow may shorten the step's own timeout, and not lengthen it.

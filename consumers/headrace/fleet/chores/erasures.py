@@ -1,5 +1,7 @@
 """Finishing erasures that nobody is working on, and removing what stale workers have stored since."""
 
+from collections.abc import Awaitable, Callable
+
 from headrace.fleet.runtime.chore_share import ChoreShare
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.model.logs import log
@@ -10,7 +12,10 @@ _SWEEP_AFTER = 0.5
 
 
 class ErasureFinisher:
-    def __init__(self, store: Store, policy: PolicyCache, share: ChoreShare) -> None:
+    def __init__(
+        self, store: Store, policy: PolicyCache, share: ChoreShare, sweep_source: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._sweep_source = sweep_source
         self._store = store
         self._policy = policy
         self._share = share
@@ -30,4 +35,5 @@ class ErasureFinisher:
                     log.info("workspace.erased", workspace=workspace)
             elif now >= self._sweep_at.get(workspace, 0):
                 await erasures.sweep(known)
+                await self._sweep_source(workspace)
                 self._sweep_at[workspace] = now + (now - known.erased_at) * _SWEEP_AFTER

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from headrace.fleet.flows.expressions import Evaluator
+from headrace.fleet.flows.rows import RowSteps
 from headrace.fleet.isolation.sandbox import LocalSandbox
 from headrace.model.settings import Settings
 from headrace.sdk.catalog import Catalog
@@ -16,6 +17,9 @@ class FlowActions(dict[str, Callable[..., Awaitable[Any]]]):
     def __init__(self, settings: Settings, catalog: Catalog, store: Store) -> None:
         self.evaluator = Evaluator(LocalSandbox(catalog))
         super().__init__(evaluate=self.evaluator, count_steps=store.flows.count_steps)
+        self.rows = RowSteps(settings, store.database)
+        self.update(self.rows.actions())
 
     async def close(self) -> None:
         """Close the connections that the steps have opened."""
+        await self.rows.close()

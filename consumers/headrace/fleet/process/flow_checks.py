@@ -27,7 +27,9 @@ async def join_flows(store: Store, catalog: Catalog, settings: Settings) -> None
             "this worker that app: it runs flows too. To retire the app, first deploy an empty headrace.App"
         )
     workflows = tuple(name for name, each in catalog.newest.items() if each.offered)
-    offers = Offers(tuple(catalog.offered_steps), workflows, tuple(settings.flows.worksheets), tuple(catalog.newest))
+    worksheets = settings.flows.worksheets
+    fields = tuple(each.workspace_field for each in worksheets.values())
+    offers = Offers(tuple(catalog.offered_steps), workflows, tuple(worksheets), tuple(catalog.newest), fields)
     await store.flows.offer(offers)
 
 

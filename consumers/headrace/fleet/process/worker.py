@@ -335,7 +335,9 @@ class Worker:
             lanes = [*(topic.name for topic in topics.TOPICS), *(topic.name for topic in self._topics)]
             retention = Retention(store, executor.broker, policy, share, executor.settings.retention_days, lanes)
             self._keep_doing("expiry", retention.expire, 5)
-            self._keep_doing("erasures", ErasureFinisher(store, policy, share).look, 5)
+            self._keep_doing(
+                "erasures", ErasureFinisher(store, policy, share, executor.flow_actions.rows.forget).look, 5
+            )
             if self._rotation is not None:
                 self._keep_doing("key-rotation", self._rotation.rewrap, rotation.LOOK_SECONDS)
 

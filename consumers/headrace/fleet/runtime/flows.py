@@ -7,6 +7,7 @@ from functools import cached_property
 import msgspec
 
 from headrace.engine.rules.groups import Controls
+from headrace.engine.rules.matching import RowIndex
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.flows.definition import Outline, decode_outline
 from headrace.model.controls import FLOWS
@@ -49,6 +50,8 @@ class WorkspaceFlows(dict[str, Published]):
 
     def __init__(self) -> None:
         self.weight = _OVERHEAD_BYTES
+        # Its row triggers, once a row event has asked for them.
+        self.rows: RowIndex | None = None
 
 
 _NONE = WorkspaceFlows()
