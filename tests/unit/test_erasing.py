@@ -215,6 +215,7 @@ def fill(kit, workspace):
     kit._world.call(store.database.insert(schema.DATES, [date]))
     kit._world.call(StreamUrls(kit._connection.store.database).create(workspace, "unborn", "tokens", 10**9, None))
     kit._world.call(Keys(kit._connection.store.database).create(workspace))
+    kit._world.call(store.database.insert(schema.SECRETS, [{"_id": f"{escape(workspace)}/token", "value": b"value"}]))
 
 
 @pytest.mark.parametrize("settings", [{}, {"encryption": {"keys": [new_key()]}}], ids=["plain", "encrypted"])

@@ -271,9 +271,9 @@ class _Checker:
                 with self._at(*path, "timeout"):
                     _positive_seconds(options["timeout"])
         elif kind in ROW_KINDS and (offers := self._around.offers):
-            if own := dict(zip(offers.worksheets, offers.workspace_fields, strict=False)).get(options["worksheet"]):
-                for inner, message in workspace_faults(kind, options, own):
-                    self._add((*path, *inner), message)
+            own = dict(zip(offers.worksheets, offers.workspace_fields, strict=False)).get(options["worksheet"])
+            for inner, message in workspace_faults(kind, options, own) if own else ():
+                self._add((*path, *inner), message)
         if kind in RULES:
             for inner, message in RULES[kind](options):
                 self._add((*path, *inner), message)

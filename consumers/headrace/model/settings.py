@@ -1,6 +1,7 @@
 """Every setting, with its default and bounds. `load_settings` gathers them from their sources."""
 
 import base64
+import ipaddress
 import json
 import os
 import re
@@ -205,6 +206,15 @@ class FlowSettings(_Section):
             if not re.fullmatch(r"(?!system\.)[^$\0.]+(\.[^$\0.]+)*", str(name)) or len(str(name).encode()) > 200:
                 raise ValueError(f"{name!r} is not a collection's name: up to 200 bytes, with no $ and no `system.`")
         return value
+
+    @field_validator("allow_networks", mode="before")
+    @classmethod
+    def _networks(cls, value: object) -> tuple[str, ...]:
+        listed = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]\"']+", str(value))
+        try:
+            return tuple(str(ipaddress.ip_network(str(each).strip())) for each in listed)
+        except ValueError as error:
+            raise ValueError(f"{error}; list addresses or networks, such as 127.0.0.1 or 10.20.0.0/16") from None
 
 
 class WorksheetSettings(_Section):

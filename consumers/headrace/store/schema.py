@@ -96,6 +96,7 @@ FLOW_VERSIONS = _collection("flow_versions")
 FLOW_TREES = _collection("flow_trees", _index("expires", "expires"), sharded=True, lapses=True)
 FLOW_WEBHOOKS = _collection("flow_webhooks", _index("by_digest", "digest"))
 OFFERS = _collection("offers")
+SECRETS = _collection("secrets")
 DATES = _collection(
     "dates",
     _index("due", "due", only_with="due"),

@@ -19,6 +19,7 @@ def _places(workspace: str) -> list[tuple[str, Document, str]]:
     scope = escape(workspace)
     return [
         (KEYS, {"workspace": workspace}, "_id_"),
+        (schema.SECRETS, {"_id": under(scope)}, "_id_"),
         (schema.FLOW_WEBHOOKS, {"_id": under(scope)}, "_id_"),
         *((each, {"_id": under(scope)}, "_id_") for each in (schema.FLOWS, schema.FLOW_VERSIONS, schema.FLOW_TREES)),
         *(
