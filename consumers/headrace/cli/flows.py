@@ -148,6 +148,22 @@ def delete(name: FlowArgument, workspace: WorkspaceOption = DEFAULT_WORKSPACE, c
     print_note(f"Deleted the flow {name}")
 
 
+@app.command()
+def webhook(
+    name: FlowArgument,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    renew: Annotated[bool, typer.Option("--renew", help="Make a new one. The old one stops working.")] = False,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Print the address of a flow's webhook."""
+    with session(config) as on:
+        url = on.call(AsyncFlows(on.connection).webhook(name, renew=renew, workspace=workspace))
+    if url.startswith("/"):
+        print_note("The setting `public_url` is missing, so this is only the path on `headrace serve`.")
+    print_json({"url": url}) if json else print(url)
+
+
 def _print(flow: FlowInfo, json: bool) -> None:
     print_json(flow) if json else print_table([_row(flow)])
 

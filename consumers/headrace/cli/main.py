@@ -21,6 +21,7 @@ COMMANDS = {
     "update": "Send an update to a run and print its answer.",
     "query": "Ask a run a question without changing it.",
     "hooks": "List a run's hooks, and send callbacks to them.",
+    "forms": "List and answer the forms that flows have open.",
     "topics": "Plan and create the Kafka topics.",
     "lag": "Show the backlog per lane or partition.",
     "scale": "Add partitions and replicas.",

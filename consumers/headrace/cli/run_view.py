@@ -118,7 +118,7 @@ def _timeline(spans: Sequence[Span]) -> list[dict[str, object]]:
 
 def _outcome(span: Span) -> str | None:
     if span.id is not None:
-        payload = _value(span.payload, span.preview)
+        payload = _value(span.payload, span.preview) + (f" by {span.by}" if span.by else "")
         return _short(f"{payload} ({_failure(span.error)})") if span.error else payload
     has_result = span.kind in ("step", "child") and span.status == "completed" and not span.detached
     return _value(span.result, span.preview) if has_result else None

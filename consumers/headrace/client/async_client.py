@@ -12,6 +12,7 @@ from headrace.client.connection import Connection, new_id
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
 from headrace.client.flows import AsyncFlows
+from headrace.client.forms import AsyncForms
 from headrace.client.hooks import AsyncHooks
 from headrace.client.large_values import LargeOutgoing
 from headrace.client.locks import AsyncLocks
@@ -72,6 +73,7 @@ class AsyncClient:
         self.workspaces = AsyncWorkspaces(self._connection)
         self.retention = AsyncRetention(self._connection)
         self.flows = AsyncFlows(self._connection)
+        self.forms = AsyncForms(self._connection)
         self.hooks = AsyncHooks(self._connection)
         self.step_limits = AsyncStepLimits(self._connection)
         self.locks = AsyncLocks(self._connection)

@@ -9,6 +9,7 @@ from headrace.client.blocking import Blocking, CoroutineRunner, LoopThread, bloc
 from headrace.client.controls import Limits, Schedules, Workflows
 from headrace.client.finding import Runs
 from headrace.client.flows import Flows
+from headrace.client.forms import Forms
 from headrace.client.hooks import Hooks
 from headrace.client.locks import AsyncLocks
 from headrace.client.retention import Retention
@@ -77,6 +78,10 @@ class Client(Blocking):
     @property
     def flows(self) -> Flows:
         return Flows(self._runner, self._wrapped.flows)
+
+    @property
+    def forms(self) -> Forms:
+        return Forms(self._runner, self._wrapped.forms)
 
     @property
     def hooks(self) -> Hooks:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from headrace.client import webhooks
 from headrace.client.blocking import Blocking, blocking
 from headrace.client.connection import Connection
 from headrace.client.schedules import ScheduleOperations
@@ -33,6 +34,7 @@ from headrace.store.flows import StoredVersion
 from headrace.store.listing import Listing
 from headrace.store.schedules import ScheduleStore
 from headrace.store.selection import Selection
+from headrace.store.webhooks import Webhooks
 
 # Workers act on controls that are at most this old, so a change is in force when its call returns.
 _IN_FORCE_SECONDS = 0.21
@@ -132,6 +134,9 @@ class AsyncFlows:
         async def published(old: FlowEntry | None) -> FlowEntry:
             if old and old.version and await store.document(FlowVersion(workspace, name, old.version)) == data:
                 return old
+            if old and not old.version:
+                # Its deletion may have been cut short.
+                await Webhooks(self._connection.store.database).remove(workspace, name)
             version = await store.add_version(workspace, name, old.latest if old else 0, data, document.text, self._by)
             key, mark, disabled = scoped(workspace, name), zlib.crc32(data), bool(old and old.version and old.disabled)
             return FlowEntry(key, STORED_FORMAT, workspace, name, version, mark, version, 0, outline, disabled)
@@ -181,8 +186,13 @@ class AsyncFlows:
             raise Refused(f"The flow {name} is a sub-process of {', '.join(users)}; change or delete those first")
         latest = (await self._set(workspace, name, version=0, outline=b"{}")).latest
         store = self._connection.store
+        await Webhooks(store.database).remove(workspace, name)
         if not await Listing(store.database).count(Selection(workspace, name), 1):
             await store.flows.remove_versions(FlowVersion(workspace, name, latest))
+
+    async def webhook(self, name: str, *, renew: bool = False, workspace: str = DEFAULT_WORKSPACE) -> str:
+        """The address of its webhook, or with `renew` a new one in place of that. With no `public_url`, only a path."""
+        return await webhooks.address(self._connection, await self._entry(workspace, name), renew=renew)
 
     async def _surroundings(self, workspace: str) -> Surroundings:
         store = self._connection.store
@@ -286,3 +296,4 @@ class Flows(Blocking):
     disable = blocking(AsyncFlows.disable)
     enable = blocking(AsyncFlows.enable)
     delete = blocking(AsyncFlows.delete)
+    webhook = blocking(AsyncFlows.webhook)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from headrace.client.hook_forms import FORM_TYPES, form_payload
-from headrace.client.shown import _decode as decode_exactly
+from headrace.client.shown import decode_exactly
 from headrace.model import payloads
 from headrace.model.errors import BadInput, Code
 from headrace.sdk.values.hints import hint_of

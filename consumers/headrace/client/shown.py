@@ -13,7 +13,7 @@ def _number(text: str) -> float | Decimal:
     return value if Decimal(repr(value)) == Decimal(text) else Decimal(text)
 
 
-_decode = msgspec.json.Decoder(float_hook=_number).decode
+decode_exactly = msgspec.json.Decoder(float_hook=_number).decode
 # It writes what `shown` gives with the digits that were stored.
 encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -22,7 +22,7 @@ def shown(data: bytes | msgspec.Raw) -> tuple[Any, str | None]:
     """The value, or else None and the start of its JSON. A number that no float holds exactly is a Decimal."""
     try:
         if len(data) <= SHOWN_BYTES:
-            return _decode(data), None
+            return decode_exactly(data), None
     except (msgspec.DecodeError, ArithmeticError):
         pass
     return None, bytes(memoryview(data)[:SHOWN_BYTES]).decode(errors="ignore")

@@ -12,6 +12,7 @@ from headrace.engine.replay.hook_history import hook_of
 from headrace.engine.replay.hooks import WAIT_BEGAN
 from headrace.model import journal
 from headrace.model.call_keys import CallKey, CallKind
+from headrace.model.forms import step_of
 from headrace.model.hooks import hook_name
 from headrace.model.letters import Glance, Letter
 from headrace.model.runs import Failure, Head, Status
@@ -35,8 +36,8 @@ class Span:
     A step appears once its first attempt has ended, or has been executing for a second or two.
     """
 
-    # step, child, timer, lock, hook or queued; or an event: signal, update, callback, crash, fork, phase, retry,
-    # interrupted or saved.
+    # step, child, timer, lock, hook, form or queued; or an event: signal, update, callback, answer, crash, fork, phase,
+    # retry, interrupted or saved.
     kind: str
     name: str
     status: SpanStatus
@@ -63,6 +64,8 @@ class Span:
     forkable: bool = False
     # What a running step last gave to `heartbeat`.
     progress: Any = None
+    # What a form's answer came by: `link`, `key ID` or `client`.
+    by: str | None = None
 
 
 def timeline(head: Head | None, pages: Sequence[journal.Page], refused: Iterable[Glance] = ()) -> list[Span]:
@@ -134,16 +137,20 @@ class _Teller:
         span = self._messages[f"{kind}:{id}"] = self._event(kind, name, at)
         span.id, (span.payload, span.preview) = id, shown(payload)
         if kind == "signal" and (hook := hook_name(name)) is not None:
-            span.kind, span.name = "callback", hook
+            span.kind, span.name = ("callback", hook) if (step := step_of(hook)) is None else ("answer", step)
 
     def _letter(self, letter: Letter, at: int) -> None:
-        self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), at)
-        if letter.request is not None:
-            self._messages[letter.dedupe_id].id = letter.request.id
+        request = letter.request
+        self._message(letter.kind, letter.name, letter.id, bytes(letter.payload), (request and request.at) or at)
+        if request is not None:
+            span = self._messages[letter.dedupe_id]
+            span.id, span.by = request.id, request.by
 
     def _hook(self, entry: journal.OpenHook | journal.CloseHook | journal.Fact) -> None:
         """A hook is waiting until a wait has ended, and again from the start of the next."""
         span = self._call(hook_of(entry.call), entry.at)
+        if (step := step_of(entry.call.name)) is not None:
+            span.kind, span.name = "form", step
         if isinstance(entry, journal.OpenHook) or WAIT_BEGAN in entry.call.rpartition("#")[2]:
             span.status, span.ended = "waiting", None
         elif span.status == "waiting":

@@ -11,6 +11,7 @@ from headrace.client.async_run import AsyncRun
 from headrace.client.controls import AsyncLimits, AsyncSchedules, AsyncWorkflows
 from headrace.client.finding import AsyncRuns
 from headrace.client.flows import AsyncFlows
+from headrace.client.forms import AsyncForms
 from headrace.client.hooks import AsyncHooks
 from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
@@ -26,6 +27,7 @@ _PARTS = (
     AsyncRun,
     AsyncChunks,
     AsyncFlows,
+    AsyncForms,
     AsyncHooks,
     AsyncLocks,
     AsyncRows,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, cast, overload
 
 from msgspec import Raw
@@ -12,6 +13,7 @@ from headrace.client.async_client import AsyncClient
 from headrace.client.blocking import Blocking
 from headrace.client.client import Client
 from headrace.client.connection import Connection, new_id
+from headrace.client.forms import AsyncForms, FormInfo
 from headrace.client.hooks import AsyncHooks, HookInfo
 from headrace.model import payloads, records
 from headrace.model.durations import Duration, to_datetime, to_ms, to_seconds
@@ -164,18 +166,27 @@ class Kit:
     def hook(self, run_id: str, name: str | None = None, *, workspace: str = DEFAULT_WORKSPACE) -> HookInfo:
         """The latest hook that a run has open, or the latest of that name. Time passes until there is one."""
 
-        async def find() -> HookInfo:
-            hooks = AsyncHooks(self._connection)
-            while True:
-                if found := [e for e in await hooks.list(run_id, workspace=workspace) if name in (None, e.name)]:
-                    return found[-1]
-                head = await self._connection.store.heads.get(scoped(workspace, run_id))
-                if head is not None and head.status.finished:
-                    why = f": {head.error.message}" if head.error else ""
-                    raise HookNotFound(f"Run {run_id} has no open hook, because it is {head.status}{why}")
-                await self._world.loop.next_change()
+        async def read() -> list[HookInfo]:
+            hooks = await AsyncHooks(self._connection).list(run_id, workspace=workspace)
+            return [each for each in hooks if name in (None, each.name)]
 
-        return self._world.call(find())
+        return self._world.call(self._once_open("hook", read, run_id, workspace))[-1]
+
+    def form(self, run_id: str, *, assignee: str | None = None, workspace: str = DEFAULT_WORKSPACE) -> FormInfo:
+        """The oldest form that a run has open, or the oldest for that assignee. Time passes until there is one."""
+        read = partial(AsyncForms(self._connection).list, assignee=assignee, run_id=run_id, workspace=workspace)
+        return self._world.call(self._once_open("form", read, run_id, workspace))[0]
+
+    async def _once_open(
+        self, what: str, read: Callable[[], Awaitable[list[Result]]], run_id: str, workspace: str
+    ) -> list[Result]:
+        while not (found := await read()):
+            head = await self._connection.store.heads.get(scoped(workspace, run_id))
+            if head is not None and head.status.finished:
+                why = f": {head.error.message}" if head.error else ""
+                raise HookNotFound(f"Run {run_id} has no open {what}, because it is {head.status}{why}")
+            await self._world.loop.next_change()
+        return found
 
     def deploy(self, app: App) -> None:
         """Drain the worker and start one with this code. Open runs go on from their journals."""

@@ -19,8 +19,8 @@ from headrace.web.routes.runs import start_without_waiting
 
 _IN_WORKSPACE = re.compile(rf"{API}/workspaces/([^/]+)/(.*)", re.DOTALL)
 # These need no key: the token in the path is all the right there is. Each reads its own body, within its own bounds.
-_BY_TOKEN = re.compile(rf"{API}/(hooks|streams)/[^/]+")
-_HOOK = re.compile(rf"{API}/hooks/[^/]+")
+_BY_TOKEN = re.compile(rf"{API}/(hooks|forms|webhooks|streams)/[^/]+")
+_HOOK = re.compile(rf"{API}/(hooks|forms|webhooks)/[^/]+")
 _TAKES_LARGE_VALUE = re.compile(r"runs(/[^/]+/(signal|update|restart))?")
 _TAKES_A_FLOW = re.compile(r"flows/[^/]+|flow-check")
 _LOOPBACK_HOST = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from headrace.web.access import AccessMiddleware
 from headrace.web.contract import document
+from headrace.web.form_links import HideFormLinks
 from headrace.web.origins import BrowserMiddleware
 from headrace.web.paths import API
 from headrace.web.problems import answer, explain
@@ -24,6 +25,7 @@ from headrace.web.routes import (
     fleet,
     flow_paths,
     flows,
+    forms,
     hooks,
     listing,
     mail,
@@ -31,10 +33,26 @@ from headrace.web.routes import (
     runs,
     step_limits,
     streams,
+    webhooks,
 )
 
 _CONSOLE = Path(__file__).parent / "console"
-_SUBJECTS = (runs, listing, mail, rows, controls, step_limits, erasing, fleet, streams, hooks, flows, flow_paths)
+_SUBJECTS = (
+    runs,
+    listing,
+    mail,
+    rows,
+    controls,
+    step_limits,
+    erasing,
+    fleet,
+    streams,
+    hooks,
+    flows,
+    forms,
+    webhooks,
+    flow_paths,
+)
 
 
 def build(services: WebServices) -> ASGIApp:
@@ -61,7 +79,7 @@ def build(services: WebServices) -> ASGIApp:
     app.add_route("/readyz", readyz, include_in_schema=False)
     app.add_route("/", _index, include_in_schema=False)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
-    return BrowserMiddleware(AccessMiddleware(app, services), services.connection.settings)
+    return BrowserMiddleware(AccessMiddleware(HideFormLinks(app), services), services.connection.settings)
 
 
 async def _healthz(request: Request) -> Response:

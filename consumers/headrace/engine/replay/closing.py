@@ -55,6 +55,11 @@ class Closing(Struct, eq=False):
                 summary.add(WriteDeadLetter(RUN_FINISHED, letter))
         if ended.retryable:
             ended.unread = tuple(letter.id for letter in self.signals)
+        else:
+            # Lists would otherwise have to pass over these for as long as the run is kept.
+            for hook in summary.hooks.values():
+                if hook.form is not None:
+                    summary.close_hook(hook, now)
         ended.at = now
         summary.end(ended)
 

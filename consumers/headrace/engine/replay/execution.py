@@ -14,6 +14,7 @@ from headrace.engine.replay.failure_reports import report_failure
 from headrace.engine.replay.flows import find_flow
 from headrace.engine.replay.generation import Generation, Mismatch
 from headrace.engine.replay.history import read_history
+from headrace.engine.replay.hooks import close_ended
 from headrace.engine.replay.interface import (
     AsideRead,
     Begin,
@@ -203,6 +204,8 @@ class Execution:
             decision.abandoned = self._take_abandoned()
         if code is not None:
             generation = code.generation
+            if generation.hooks_to_close:
+                close_ended(generation)
             if generation.clean_ups.held:
                 generation.now = now
                 generation.clean_ups.start_unblocked(generation.open.values())

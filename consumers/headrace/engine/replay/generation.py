@@ -67,6 +67,7 @@ class Generation(Driver):
         self.signals = Signals(self)
         # By the names of their signals.
         self.hooks: dict[str, RunHook] = {}
+        self.hooks_to_close: list[RunHook] = []
         self.public_url = public_url
         self.clean_ups = CleanUps(summary)
         # Compensation is not cut short by a cancel.
