@@ -18,12 +18,9 @@ class FlowActions(dict[str, Callable[..., Awaitable[Any]]]):
     def __init__(self, settings: Settings, catalog: Catalog, store: Store) -> None:
         self.evaluator = Evaluator(LocalSandbox(catalog))
         super().__init__(evaluate=self.evaluator, count_steps=store.flows.count_steps)
-<<<<<<< ours
         self.rows = RowSteps(settings, store.database)
         self.update(self.rows.actions())
-=======
         self["expire_form"] = Forms(store.database).expire
->>>>>>> theirs
 
     async def close(self) -> None:
         """Close the connections that the steps have opened."""
