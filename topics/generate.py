@@ -96,6 +96,8 @@ def payload_schema(name: str) -> Schema:
         schema["properties"]["rows"] = {"type": ["array", "null"], "items": _object(messages.Row)}
         about = "Rows that exist already, for date triggers alone. `rows` must then be []"
         schema["properties"]["existing"] = schema["properties"]["rows"] | {"description": about}
+        schema["if"] = {"required": ["existing"], "properties": {"existing": {"type": "array"}}}
+        schema["then"] = {"required": ["rows"], "properties": {"rows": {"type": "array", "maxItems": 0}}}
         text, absent = {"type": "string"}, {"type": "null"}
         schema["oneOf"] = [
             {"required": ["row_id", "event"], "properties": {"row_id": text, "event": text, "rows": absent}},

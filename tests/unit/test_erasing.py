@@ -209,6 +209,10 @@ def fill(kit, workspace):
     client.workflows.pause("middle", workspace=workspace)
     client.start(apps.middle, MARKER, workspace=workspace)
     client.start(apps.narrating, MARKER, workspace=workspace).result()
+    client.flows.publish({"name": "leaf", "trigger": {"webhook": {}}, "steps": []}, workspace=workspace)
+    client.flows.publish({"name": "root", "steps": [{"flow": {"name": "leaf"}}]}, workspace=workspace)
+    client.flows.webhook("leaf", workspace=workspace)
+    client.start("root", workspace=workspace).result()
     store, later = kit._connection.store, 2**60
     kit._world.call(store.groups.begin([Closing(f"{escape(workspace)}/quick", 1, "token", 0, later, [])]))
     date = {"_id": f"{escape(workspace)}/date", "workspace": workspace, "due": later}

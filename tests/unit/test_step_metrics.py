@@ -1,3 +1,5 @@
+import re
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from headrace.fleet.runtime.metrics import Metrics
@@ -6,7 +8,9 @@ ATTEMPTS = [("pay", "ok", 0.0), ("pay", "ok", 0.005), ("pay", "error", 0.25), ('
 
 
 def lines_about_steps(registry):
-    return sorted(line for line in generate_latest(registry).decode().splitlines() if "headrace_step" in line)
+    return sorted(
+        line for line in generate_latest(registry).decode().splitlines() if re.search("headrace_step(s|_seconds)", line)
+    )
 
 
 def test_they_are_exposed_as_the_librarys_own_would_be():

@@ -22,7 +22,7 @@ SENDERS = {
     "store/expiry.py": ["database.delete(RUNS, [marked])"],
 }
 # How the names of other things that have a status begin.
-NOT_HEADS = ("self.status", "span")
+NOT_HEADS = ("self.status", "span", "visit")
 
 
 def last_name(node):

@@ -34,7 +34,7 @@ def worker_accepts(kind, document):
 
 
 def test_the_files_are_current():
-    paths = [*CONTRACT.glob("*.yaml"), *CONTRACT.glob("*/*.json")]
+    paths = [*CONTRACT.glob("*.yaml"), *CONTRACT.glob("**/*.json")]
     found = {path.relative_to(CONTRACT).as_posix(): path.read_text() for path in paths}
     assert found == GENERATOR["render"](), "run `python topics/generate.py`"
 

@@ -117,8 +117,8 @@ class _Teller:
                 span.progress = progress.get(step.call)
         unread = {*(ongoing.unread if ongoing else ()), *(self._kept if head.status.finished else ())}
         for id in unread:
-            if message := self._messages.get(f"signal:{id}"):
-                message.status = "unread"
+            if (span_of_signal := self._messages.get(f"signal:{id}")) is not None:
+                span_of_signal.status = "unread"
         if head.status in (Status.NOT_STARTED, Status.ENQUEUED):
             since = (head.was_due or head.due if head.epoch else None) or head.not_before or head.created
             if head.attempt > 1 and head.left != head.epoch:
