@@ -74,6 +74,8 @@ class Division(Struct, kw_only=True):
     starts: list[tuple[int, int]] = []
     shares: list[Share] = []
     paused_until: int = 0
+    # While there is a queue, starts are spread out, and the next comes no sooner than this.
+    paced_until: float = 0
     # Whether there may be tickets. It is set after they are stored, and cleared only by a write that has found none.
     queued: bool = False
     # The turn that is being served, and by a hash of the workspace the latest turn that it was given, and when.

@@ -7,7 +7,7 @@ arrives, and a permit that waits for a thread cannot crowd a later window.
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
-from itertools import chain, islice, repeat
+from itertools import accumulate, chain, islice, repeat
 
 from headrace.model.step_limits import Division, StepTicket, Terms, digest, period_ms
 
@@ -21,6 +21,7 @@ NEAR_MS = 1200
 MOST_NEAR = 500
 # How long the front of a queue is kept for a run that has been called.
 GRACE_MS = 3000
+_PACE, _MOST_SPACING_MS = 0.75, 10
 _MOST_SPARE = 10_000
 _WINDOW_ENTRIES = 200
 _TURNS_KEPT = 200
@@ -56,6 +57,10 @@ class Outlook:
         self._period = period_ms(terms)
         self._earliest = max(now, division.paused_until)
         self._count = terms.rate.count if terms.rate else 0
+        # A backlog would otherwise go out in one burst a period, and a quiet workspace's step wait for the next.
+        self._spacing = (
+            min(_PACE * self._period / self._count, _MOST_SPACING_MS) if self._count and division.queued else 0
+        )
         counted = sum(share.unreported for share in division.shares) + sum(count for _, count in division.starts)
         # None where there is no bound. They are below zero if the limit has been lowered.
         self._tokens = terms.rate.count - counted if terms.rate else None
@@ -72,7 +77,14 @@ class Outlook:
     def grantable(self, most: int) -> list[int]:
         """The times of the permits that may be granted now."""
         most = most if self._places is None else max(0, min(most, self._places))
-        return [at for at in self.times(most) if at <= self._now + AHEAD_MS]
+        first = self._division.paced_until if self._spacing else 0
+        times = accumulate(
+            self.times(most), lambda last, at: max(last + self._spacing, at), initial=first - self._spacing
+        )
+        return [int(at) for at in islice(times, 1, None) if at <= self._now + AHEAD_MS]
+
+    def paced_until(self, granted: Sequence[int]) -> float:
+        return granted[-1] + self._spacing if granted else self._division.paced_until
 
     def spare(self, granted: int) -> int:
         """How many permits one worker may take for steps that it has yet to be asked for."""

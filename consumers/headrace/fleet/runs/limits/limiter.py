@@ -61,6 +61,8 @@ class Limiter:
         self._read_at = self._declared_at = -inf
         self._reading = asyncio.Lock()
         self.divisions: dict[str, LocalDivision] = {}
+        # By ticket, the sleeping steps of runs that are still in memory. Mail would wake all of a run's.
+        self.sleepers: dict[str, Waiter] = {}
         # By division: when its next round is, and the timer for that unless a round is under way.
         self._next: dict[str, tuple[float, asyncio.TimerHandle | None]] = {}
 
@@ -79,11 +81,13 @@ class Limiter:
         return self._stamps.next(self._store.now())
 
     def ask(self, division: LocalDivision, waiter: Waiter) -> None:
+        self.sleepers.pop(waiter.ticket_id, None)
         division.waiters[waiter.ticket_id] = waiter
         self._look(division, True)
 
     def withdraw(self, division_id: str, waiter: Waiter, *, for_good: bool) -> None:
         """Its ticket is kept for the run's next owner, unless the step is no longer wanted."""
+        self.sleepers.pop(waiter.ticket_id, None)
         if (division := self.divisions.get(division_id)) and division.waiters.get(waiter.ticket_id) is waiter:
             del division.waiters[waiter.ticket_id]
         if for_good and waiter.may_have_ticket:
@@ -168,8 +172,10 @@ class Limiter:
             log.error("step_limit.unreadable", limit=division.limit, reason=cause_of(refusal))
             self._put_off(division, f"a repair of the limit {division.limit}: {refusal}")
             return
-        if outcome.to_call:
-            self._in_background(self._queues.call(outcome.to_call))
+        if away := [
+            each for each in outcome.to_call if not (each.id in self.sleepers and self.sleepers[each.id].wake())
+        ]:
+            self._in_background(self._queues.call(away))
         if outcome.to_set_aside:
             self._in_background(self._queues.set_aside(outcome.to_set_aside))
         if outcome.next_at is not None:

@@ -56,6 +56,9 @@ class Waiter(Protocol):
     def sleep(self, until: int | None = None, why: str = "") -> None:
         """Its run may be let go. With no time, the run will be woken when its turn is near."""
 
+    def wake(self) -> bool:
+        """Have a sleeping one ask again. False if its run is being let go."""
+
     def refuse(self, why: Failure) -> None: ...
 
 
@@ -85,7 +88,9 @@ class LocalDivision:
         self.owner = ""
 
     def changed(self, is_urgent: bool) -> None:
-        self._look(self, is_urgent or (self.bounds_places and self.known is not None and self.known.queued))
+        # While there are spare permits, a round is planned anyway.
+        if is_urgent or not self.spare:
+            self._look(self, is_urgent or (self.bounds_places and self.known is not None and self.known.queued))
 
     def take_spare(self, now: int, owner: str | None) -> Permit | None:
         if now - self.asked_since > SPARE_MS // 2:

@@ -69,7 +69,9 @@ class Round:
         now = queues.now()
         outlook, line = Outlook(new, self._terms, now), self._line
         times = outlook.grantable(self._sure)
-        served = {each.id: at for each, at in zip(line, times, strict=False) if self._still_waits(each.id)}
+        # This worker's steps take the earliest times, since the others' owners will find only those that are left.
+        served = dict(zip((each.id for each in line[: len(times)] if self._still_waits(each.id)), times, strict=False))
+        new.paced_until = outlook.paced_until(times[: len(served)])
         near = line[: max(len(times), outlook.near())]
         rest = [ticket for ticket in line if ticket.id not in served]
         new.queued = bool(rest) or self._has_more

@@ -17,6 +17,7 @@ _ITS_TURN = "its turn in the limit "
 class Run(Protocol):
     env: Environment
     head: Head
+    unclaiming: bool
 
     def advance(self) -> None: ...
 
@@ -72,9 +73,15 @@ class StepWait:
     def sleep(self, until: int | None = None, why: str = "") -> None:
         self.is_asleep, self.until, self.why = True, until, why
         env = self._run.env
+        env.limiter.sleepers[self.ticket_id] = self
         if until is not None:
             self.timer = env.tasks.later((until - env.now()) / 1000, self.ask_again)
         self._run.advance()
+
+    def wake(self) -> bool:
+        if not self._run.unclaiming:
+            self.ask_again()
+        return not self._run.unclaiming
 
     def refuse(self, why: Failure) -> None:
         self._waits.refused(self, why)
