@@ -5,6 +5,7 @@ from headrace.model.topics import BATCH, BUTTON, MAIN
 from tests.simulation.awkward.situation import awkward_code
 from tests.simulation.erasing import deletions, erasures
 from tests.simulation.failure_reports import failure_reports
+from tests.simulation.flows import flows
 from tests.simulation.groups import batches, bursts
 from tests.simulation.handovers import (
     busy_entity,
@@ -22,6 +23,7 @@ from tests.simulation.origins import row_triggers, schedules, topic_triggers
 from tests.simulation.reruns import forks
 from tests.simulation.retention import retention
 from tests.simulation.row_dates import dates
+from tests.simulation.step_limits import places, rates
 from tests.simulation.streams import streams
 from tests.simulation.violations import expect
 
@@ -196,6 +198,9 @@ SITUATIONS = (
     callbacks,
     batches,
     bursts,
+    places,
+    rates,
+    flows,
     dates,
 )
 BY_NAME = {each.__name__: each for each in (*SITUATIONS, killed_in_a_nap)}
