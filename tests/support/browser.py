@@ -66,7 +66,7 @@ class Console:
         self.toast, self.warning = page.get_by_role("status"), page.locator("#warning")
         self.rows = page.locator("tbody tr")
 
-    def visit(self, name, key=None, **parameters):
+    def visit(self, name, /, key=None, **parameters):
         if (key := key or self._key) != self._signed_in_with:
             self.page.goto(f"{self.url}healthz")
             self.page.evaluate("key => sessionStorage.setItem('headrace.key', key)", key)

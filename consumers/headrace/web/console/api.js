@@ -55,6 +55,12 @@ export const send = (method, target, body = {}, id = undefined) =>
 
 export const post = (target, body, id) => send("POST", target, body, id);
 
+export const YAML = "application/yaml";
+export const sendYaml = (method, target, text) => request(method, target, text, undefined, YAML);
+
+/** A question that has a body, and changes nothing. */
+export const ask = (target, text, type = undefined) => request("POST", target, text, undefined, type, false);
+
 const credentials = () => (key.get() ? { authorization: `Bearer ${key.get()}` } : {});
 
 /** Whatever breaks the connection is one problem. */
@@ -76,13 +82,13 @@ async function answered(target, options, changes = false) {
   throw new Problem(response.status, detail, changes && response.status >= 500 && code !== "BUSY");
 }
 
-async function request(method, target, body, id) {
-  const [headers, changes] = [{}, method !== "GET"];
-  if (body) headers["content-type"] = "application/json";
+async function request(method, target, body, id, type = "application/json", changes = method !== "GET") {
+  const headers = {};
+  if (body !== undefined) headers["content-type"] = type;
   if (id) headers["idempotency-key"] = id;
   const signal = AbortSignal.timeout(changes ? CHANGE_MS : READ_MS);
   const response = await answered(target, { method, headers, body, signal }, changes);
-  return parse(await connected(response.text(), changes));
+  return response.status === 204 ? null : parse(await connected(response.text(), changes));
 }
 
 /** Saves an answer as a file. A plain link could not carry the key. */

@@ -4,10 +4,15 @@ import { closeDialogs, forgetDialogs } from "./actions.js";
 import { get, key } from "./api.js";
 import { named } from "./format.js";
 import { deadLetters } from "./pages/dead-letters.js";
+import { flow } from "./pages/flow.js";
+import { flowEditor } from "./pages/flow-editor.js";
+import { flows } from "./pages/flows.js";
+import { forms } from "./pages/forms.js";
 import { locks } from "./pages/locks.js";
 import { overview } from "./pages/overview.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
+import { secrets } from "./pages/secrets.js";
 import { stepLimits } from "./pages/step-limits.js";
 import { workflows } from "./pages/workflows.js";
 import { workspace } from "./pages/workspace.js";
@@ -25,6 +30,11 @@ const PAGES = {
   },
   run: { title: "Run", show: run, takes: ["workspace", "id"], under: "runs" },
   workflows: { title: "Workflows", show: workflows, takes: ["workspace", "search", "cursor"] },
+  flows: { title: "Flows", show: flows, takes: ["workspace"] },
+  flow: { title: "Flow", show: flow, takes: ["workspace", "name", "version", "against"], under: "flows", manages: true },
+  "flow-editor": { title: "Editor", show: flowEditor, takes: ["workspace", "name"], under: "flows", manages: true },
+  forms: { title: "Open forms", show: forms, takes: ["workspace", "assignee", "cursor"], under: "flows", manages: true },
+  secrets: { title: "Secrets", show: secrets, takes: ["workspace"], under: "flows", manages: true },
   workspaces: { title: "Workspaces", show: workspaces, takes: ["search", "sort", "cursor"] },
   workspace: { title: "Workspace", show: workspace, takes: ["workspace"], under: "workspaces" },
   "step-limits": { title: "Step limits", show: stepLimits, takes: ["name"], operators: true },
@@ -42,14 +52,14 @@ function route() {
   if (!caller) return;
   leaving?.abort();
   leaving = new AbortController();
-  const allowed = Object.entries(PAGES).filter(([, page]) => !page.operators || caller.workspace === null);
+  const allowed = Object.entries(PAGES).filter(([, page]) => (!page.operators || caller.workspace === null) && (!page.manages || caller.manage));
   const [, asked, search] = location.hash.slice(2).match(/([^?]*)(.*)/s);
   const [name, page] = (asked ? allowed.find(([each]) => each === asked) : allowed[0]) ?? [];
   const entry = ([each, { title, under }]) =>
     !under && el("a", { href: href(each), "aria-current": each === (page?.under ?? name) && "page" }, title);
   nav.replaceChildren(...allowed.map(entry).filter(Boolean));
   document.title = `${page?.title ?? "Not found"} · Headrace`;
-  main.replaceChildren(el("div.stack", page ? content(page, search) : empty("No such page", "It may need an operator's key.")));
+  main.replaceChildren(el("div.stack", page ? content(page, search) : empty("No such page", "It may need an operator's key, or one made with --manage.")));
 }
 
 function content({ show, takes, lists = [] }, search) {

@@ -59,7 +59,12 @@ export const STATUSES = {
   CANCELLED: ["plain", "Cancelled"],
   MERGED: ["plain", "Merged"],
 };
-export const status = (name) => badge(...(STATUSES[name] ?? ["plain", name]));
+// A start that waits for others to join it is stored like a held one, but nothing holds it back.
+export const GROUPED = { debounce: ["idle", "Debouncing"], batch: ["idle", "Batching"], ungrouped: ["idle", "Pending"] };
+
+/** A run's tone and the word for its status. */
+export const standing = ({ status, reason }) => (status === "NOT_STARTED" && GROUPED[reason]) || STATUSES[status] || ["plain", status];
+export const status = (run) => badge(...standing(run));
 
 /** A count that is dim at zero, and otherwise leads to what it counts. */
 export function figure(value, page, parameters, text = count(value)) {

@@ -26,7 +26,7 @@ export function downloadAction(run, name) {
   return isLarge(run, name) && el("p", action("Download", { title: `Download the ${name}`, small: true, plan }));
 }
 
-const stateOf = (run) => `The run is now ${ui.STATUSES[run.status][1].toLowerCase()}`;
+const stateOf = (run) => `The run is now ${ui.standing(run)[1].toLowerCase()}`;
 export const jsonBox = (name, attributes) => el("textarea", { name, rows: 4, spellcheck: "false", autocapitalize: "none", ...attributes });
 
 export function runActions(run, caller) {

@@ -1,6 +1,7 @@
 // One run: why it waits or failed, its timeline, its values and the runs related to it.
 
 import { get } from "../api.js";
+import { pathCard } from "../flows/path.js";
 import { count, duration, named, plural, relative, secondsBetween } from "../format.js";
 import { hooksCard } from "../hooks.js";
 import { live } from "../live.js";
@@ -20,6 +21,7 @@ export function run({ parameters, caller, signal }) {
   if (!workspace) return ui.empty("In which workspace?", ui.link(`Look for ${named(id)} in all of them`, "runs", { id }));
   const target = runPath({ workspace, run_id: id });
   const streams = streamsCard(target);
+  const path = pathCard(target);
   let names = [];
 
   async function load() {
@@ -33,6 +35,9 @@ export function run({ parameters, caller, signal }) {
       part("hooks", { items: [] }),
     ]);
     names = written.streams;
+    // The run that takes a merged start's place may not be stored yet, or may have been deleted.
+    const successor = run.merged_into && (await briefly({ workspace, run_id: run.merged_into }).catch(() => null));
+    const hasSteps = !run.merged_into;
     const trail = [
       ui.link("Runs", "runs"),
       " / ",
@@ -41,14 +46,15 @@ export function run({ parameters, caller, signal }) {
       ui.link(named(run.workflow), "runs", { workspace, workflow: run.workflow }),
     ];
     return [
-      ui.heading([named(id), " ", ui.status(run.status)], trail, runActions(run, caller)),
+      ui.heading([named(id), " ", ui.status(run)], trail, runActions(run, caller)),
       tagLinks(run.tags, { workspace }),
-      explanation(run),
+      explanation(run, successor),
       signalsNotTaken(run, history.spans),
-      facts(run),
+      facts(run, caller),
       streams(names),
       !run.ended && hooksCard(target, hooks),
-      ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
+      run.is_flow && !run.merged_into && path(run, history.spans),
+      hasSteps && ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
       history.children.length > 0 && ui.card("Children", null, runsTable(history.children, { workspace })),
       history.unread.length > 0 && unread(history),
       el(
@@ -63,15 +69,19 @@ export function run({ parameters, caller, signal }) {
   return live(signal, load);
 }
 
-function explanation({ error, status, due, waiting_for, workspace, merged_into }) {
-  if (merged_into) return ui.notice("plain", "Another run took its place", ui.runLink(workspace, merged_into));
+function explanation(run, successor) {
+  const { error, status, due, waiting_for, workspace, merged_into } = run;
+  if (merged_into) {
+    const outcome = successor && [" ", ui.status(successor), el("small", successor.error?.message ?? successor.waiting_for)];
+    return ui.notice("plain", "Another run took its place", ui.runLink(workspace, merged_into), outcome);
+  }
   if (error) {
     const title = error.type ? `${error.code} (${error.type})` : error.code;
     const place = error.traceback && el("details", { open: status === "FAILED" }, el("summary", "Traceback"), ui.block(error.traceback));
     return ui.notice(status === "FAILED" ? "bad" : "plain", title, error.message, place);
   }
   const wake = due && secondsBetween(due) < -10 && el("small", `It is next due ${relative(due)}.`);
-  return waiting_for && ui.notice(ui.STATUSES[status][0], "Waiting for", waiting_for, wake);
+  return waiting_for && ui.notice(ui.standing(run)[0], "Waiting for", waiting_for, wake);
 }
 
 function signalsNotTaken(run, spans) {
@@ -82,10 +92,12 @@ function signalsNotTaken(run, spans) {
   return missed.length > 0 && ui.notice("warn", `${plural(missed.length, "signal")} not taken`, missed.slice(-SIGNALS_NAMED).map(line), more);
 }
 
-function facts(run) {
+function facts(run, caller) {
+  const workflow = run.version ? `${run.workflow}, version ${run.version}` : run.workflow;
+  const flow = { workspace: run.workspace, name: run.workflow, version: run.version };
   const link = (id) => ui.runLink(run.workspace, id);
   return ui.facts({
-    Workflow: run.version ? `${run.workflow}, version ${run.version}` : run.workflow,
+    [run.is_flow ? "Flow" : "Workflow"]: run.is_flow && caller.manage ? ui.link(workflow, "flow", flow) : workflow,
     Started: ui.when(run.created),
     Took: run.ended && duration(secondsBetween(run.created, run.ended)),
     Phase: run.phase,
@@ -98,7 +110,7 @@ function facts(run) {
     Worker: run.owner,
     Delivery: count(run.delivery),
     "Operator retries": run.retries > 0 && count(run.retries),
-    "Held or redirected for": run.reason,
+    "Held or redirected for": !ui.GROUPED[run.reason] && run.reason,
   });
 }
 

@@ -20,7 +20,7 @@ export function runsTable(rows, parameters) {
   const columns = [
     ["Run", (run) => [ui.runLink(run.workspace, run.run_id), el("small", named(run.workspace)), tagLinks(run.tags, parameters)], "id"],
     ["Workflow", (run) => named(run.workflow), "name"],
-    ["Status", (run) => ui.status(run.status)],
+    ["Status", (run) => ui.status(run)],
     ["Started", (run) => ui.when(run.created)],
     ["Took", (run) => run.ended && duration(secondsBetween(run.created, run.ended)), "number"],
     ["Waiting for, or error", doing, "wide"],

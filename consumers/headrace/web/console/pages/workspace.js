@@ -18,7 +18,7 @@ export function workspace({ parameters, caller, signal }) {
   const name = caller.workspace ?? parameters.workspace;
   if (!name) return ui.empty("Which workspace?", ui.link("Choose one from the list", "workspaces"));
   const its = (page) => ui.link(page, page, { workspace: name });
-  const trail = () => [ui.link("Workspaces", "workspaces"), " / its ", its("runs"), ", ", its("workflows"), " and ", its("locks")];
+  const trail = () => [ui.link("Workspaces", "workspaces"), " / its ", its("runs"), ", ", its("workflows"), ", ", its("flows"), " and ", its("locks")];
   const heading = (badge, actions) => ui.heading([named(name), " ", badge], trail(), actions);
 
   async function load() {
