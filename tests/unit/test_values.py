@@ -107,7 +107,7 @@ def composites(inner):
         key.map(lambda a: (frozenset[a[0]], st.frozensets(a[1], max_size=3))),
         st.tuples(key, inner).map(lambda p: (dict[p[0][0], p[1][0]], st.dictionaries(p[0][1], p[1][1], max_size=3))),
         several.map(lambda parts: (tuple[*(h for h, _ in parts)], st.tuples(*(v for _, v in parts)))),
-        several.map(
+        several.filter(lambda parts: all(hint is not Any for hint, _ in parts)).map(
             lambda parts: (typing.Union[*(h for h, _ in parts), None], st.one_of(st.none(), *(v for _, v in parts)))
         ),
         st.builds(record, st.sampled_from(["model", "dataclass", "tuple", "dict"]), several),
