@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t headrace .
 # Add an app to it as deploy/app/Dockerfile does.
 FROM python:3.11-slim AS build
-# "[otel]" adds OpenTelemetry.
+# "[otel]" adds OpenTelemetry, "[flows]" runs tenants' flows, and "[otel,flows]" does both.
 ARG EXTRAS=""
 WORKDIR /src
 COPY pyproject.toml requirements.txt README.md LICENSE ./

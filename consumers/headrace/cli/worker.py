@@ -1,5 +1,6 @@
 """`headrace worker`."""
 
+import os
 from enum import StrEnum
 from typing import Annotated
 
@@ -28,9 +29,11 @@ def worker(
     config: ConfigOption = None,
 ) -> None:
     """Run an app's workflows until SIGTERM, then drain."""
-    if flows_only == (spec is not None):
+    # The container image sets the variable.
+    if flows_only and spec in (None, os.environ.get("HEADRACE_APP")):
+        spec = no_app.SPEC
+    elif flows_only or spec is None:
         raise typer.BadParameter("give either APP or --flows-only")
-    spec = spec or no_app.SPEC
     loaded = settings(config)
     if processes > 1:
         from headrace.fleet.process.supervisor import Supervisor
