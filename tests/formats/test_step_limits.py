@@ -13,7 +13,8 @@ from tests.support import wait_for
 def test_steps_that_waited_behind_a_killed_worker_get_their_turn(fleet, tenant):  # noqa: F811
     fixture.restore(fleet.settings, fixture.read(fixture.DIRECTORY / "format-1-step-limits.jsonl"))
     limit = tenant.client.step_limits.show("gateway")
-    assert (limit.rate, limit.declared_rate, limit.in_use, limit.waiting) == ("50/min", "100/min", 1, 2)
+    assert (limit.rate, limit.declared_rate, limit.in_use) == ("50/min", "100/min", 1)
+    assert tenant.database.step_tickets.count_documents({}) == 2
     fleet.ledger.open_gate("upgraded")
     fleet.start(APP, **SETTINGS)
     assert [tenant.run(run_id).result(90) for run_id in ("holder", "first", "second")] == [1, 1, 1]

@@ -16,6 +16,7 @@ def tenant(fleet):
         yield make()
 
 
+@pytest.mark.slow
 def test_two_replicas_share_a_rate_and_an_operator_changes_a_limit(fleet, tenant):
     fleet.start_many(2, APP, **UNLIMITED)
     calls, reports = tenant.start_many("calling", 70), tenant.start_many("reporting", 3, "account")

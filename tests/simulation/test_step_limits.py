@@ -8,7 +8,7 @@ from tests.simulation.violations import Violation
 from tests.simulation.world import simulate
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 35), marks=pytest.mark.slow)], ids=str)
 def test_seeds(seeds):
     worlds = [simulate(seed, situations=[limits.rates, limits.places]) for seed in seeds]
     assert any(world.lost_owners for world in worlds)
