@@ -16,6 +16,7 @@ from headrace.operations.flow_paths import run_path, trial
 from headrace.operations.flow_processes import FlowProcesses, TooManyWaiting
 from headrace.testing import Kit
 from tests.apps import offering
+from tests.support.processes import run_cli
 
 DEAL = """
 name: deal
@@ -29,7 +30,9 @@ steps:
   - if: steps.review != null && !steps.review.approved
     stop: {result: declined}
   - id: invoice
-    http: {url: "https://billing.example/${{ input.amount }}", headers: {Authorization: "Bearer ${{ secrets.billing }}"}}
+    http:
+      url: https://billing.example/${{ input.amount }}
+      headers: {Authorization: "Bearer ${{ secrets.billing }}"}
   - sleep: 3d
   - id: row
     update_row: {worksheet: deals, id: "7", set: {invoice: "${{ steps.invoice.json.number * 2 }}"}}
@@ -85,6 +88,7 @@ def test_a_trial_fails_where_a_run_would(samples, code, step):
         ({"steps[3]": 1}, "a `sleep` step is really taken"),
         ({"invoice": {"number": 1}}, "put the body under `json`"),
         ({"invoice": {"status": "200"}}, "`status` must be a whole number"),
+        ({"row": {"due": {"$date": "soon"}}}, "`.date` in a sample must be a time"),
         ({"review": True}, "it must be a map"),
         ({"review": {"approved": "perhaps", "nota": ""}}, "`approved` must be true or false; `nota` is not a field"),
     ],
@@ -111,6 +115,12 @@ def test_a_long_path_keeps_its_counts_its_failures_and_its_end_within_a_size():
 
 def one_expression(text):
     return {"name": "costly", "steps": [], "result": f"${{{{ {text} }}}}"}
+
+
+def test_a_sample_may_hold_dates_and_decimals():
+    row = {"due": {"$date": "2030-01-02"}, "prices": [{"$numberDecimal": "0.10"}]}
+    path = tried(one_expression("[input.due > run.started, input.prices[0] * 3]"), input=row)
+    assert path["result"] == {"value": [True, "0.30"]}
 
 
 @pytest.mark.slow
@@ -228,3 +238,19 @@ def test_the_path_of_a_retried_run_is_its_latest(kit):
     run.retry()
     run.result()
     assert visits(path_of(kit, run), "it")[0]["result"] == {"value": 7}
+
+
+def test_only_the_full_path_has_a_forms_link(kit):
+    notify = [{"id": "link", "set": "${{ form.url }}"}, {"stop": {"error": "see ${{ form.url }}"}}]
+    run = start(kit, [{"id": "ask", "form": {"title": "Well?", "notify": notify}}])
+    token = visits(path_of(kit, run), "link")[0]["result"]["value"].rpartition("/")[2]
+    path = path_of(kit, run, in_full=False)
+    assert token not in json.dumps(path)
+    assert visits(path, "ask")[0]["error"]["message"].endswith("/(hidden)")
+
+
+def test_the_command_tries_a_file_with_no_services(tmp_path):
+    (file := tmp_path / "deal.yaml").write_text(DEAL)
+    done = run_cli("flows", "try", file, "--input", '{"amount": 5}', "--step", 'invoice={"json": {"number": 21}}')
+    assert done.stdout.splitlines()[1].split()[:4] == ["review", "form", "1", "skipped"]
+    assert done.stdout.endswith("COMPLETED: 42\n")

@@ -13,7 +13,7 @@ from msgspec import Struct
 from headrace.flows import expressions
 from headrace.flows.checking import Surroundings, check
 from headrace.flows.definition import Flow, Step
-from headrace.flows.fields import misfits
+from headrace.flows.fields import fit_field, misfits
 from headrace.flows.interpreter import FlowRun, Visit, Work
 from headrace.flows.paths import ACTING, ShownValue, StepPath, path_of, shown_value
 from headrace.flows.reading import Source, read
@@ -26,6 +26,7 @@ from headrace.sdk.locks import Lock
 
 _ID = "trial"
 _FORM_URL = "https://trial.invalid/form"
+_TYPES = {"$date": "datetime", "$numberDecimal": "decimal"}
 _ANSWERS = {"text": "text", "boolean": True, "list": [], "object": {}}
 
 
@@ -54,6 +55,9 @@ def try_flow(source: Source, samples: Samples, workspace: str, now: datetime) ->
     if mistakes := check(document, Surroundings()):
         raise InvalidFlow(mistakes)
     flow = Flow(document.content)
+    samples = Samples(
+        _typed(samples.input), {label: _typed(each) for label, each in samples.steps.items()}, samples.errors
+    )
     _check_samples(flow, samples, now)
     host = _StandIns(samples, now)
     visits: list[Visit] = []
@@ -66,6 +70,18 @@ def try_flow(source: Source, samples: Samples, workspace: str, now: datetime) ->
         error = Failure(failure.code, failure.message)
     status: Literal["COMPLETED", "FAILED"] = "FAILED" if error else "COMPLETED"
     return Trial(status, result, error, path_of(visits), list(host.assumed), document.content)
+
+
+def _typed(value: Any) -> Any:
+    """JSON has no dates or decimals, so a sample writes them as MongoDB's Extended JSON does."""
+    if not isinstance(value, dict):
+        return list(map(_typed, value)) if isinstance(value, list) else value
+    if len(value) != 1 or (mark := next(iter(value))) not in _TYPES:
+        return {key: _typed(item) for key, item in value.items()}
+    try:
+        return fit_field({"type": _TYPES[mark]}, value[mark])
+    except ValueError as error:
+        raise BadInput(Code.INVALID_INPUT, f"`{mark}` in a sample {error}") from None
 
 
 def _check_samples(flow: Flow, samples: Samples, now: datetime) -> None:
@@ -161,7 +177,12 @@ class _StandIns:
 
 
 def _response(step: Step, sample: dict[str, Any]) -> dict[str, Any]:
-    response = {"status": 200, "headers": {}, "text": as_text(sample.get("json")), "json": None} | sample
+    response: dict[str, Any] = {
+        "status": 200,
+        "headers": {},
+        "text": as_text(sample.get("json")),
+        "json": None,
+    } | sample
     if response["status"] >= 400 and response["status"] not in step.options.get("accept", ()):
         raise StepFailed(Code.STEP_FAILED, f"the sample for {step.label} has the status {response['status']}")
     return response

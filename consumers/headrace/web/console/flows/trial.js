@@ -9,7 +9,7 @@ import { samplesFor } from "./samples.js";
 
 const { el } = ui;
 const BOXES = {
-  input: ["Input", "JSON."],
+  input: ["Input", 'JSON. A date is {"$date": "2030-12-31"}, and money {"$numberDecimal": "9.50"}.'],
   steps: ["Values of steps", 'JSON by step id, such as {"review": {"approved": false}}. Others get made-up values.'],
   errors: ["Steps that fail", 'JSON by step id, such as {"invoice": "It is down"}.'],
 };
@@ -47,6 +47,7 @@ export function trialForm(workspace, { draft, show, onchange }) {
       show(null);
     }
     run.ariaBusy = null;
+    outcome.scrollIntoView({ block: "nearest" });
   }
 
   const fields = Object.entries(BOXES).map(([name, [title, hint]]) => ui.field(title, boxes[name], hint));
