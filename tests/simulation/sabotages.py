@@ -102,7 +102,9 @@ def with_offsets_committed_first(monkeypatch):
 
 def with_a_lenient_cap(monkeypatch):
     make = Execution.__init__
-    monkeypatch.setattr(Execution, "__init__", lambda self, catalog, cap, *more: make(self, catalog, cap + 1, *more))
+    monkeypatch.setattr(
+        Execution, "__init__", lambda self, app, cap, *more, **named: make(self, app, cap + 1, *more, **named)
+    )
 
 
 def without_shares(monkeypatch):
