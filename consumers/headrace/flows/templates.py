@@ -35,7 +35,7 @@ class Text(NamedTuple):
     """Text with values put in."""
 
     parts: tuple[str | Expression | Secret, ...]
-    path: Path
+    is_url: bool
 
 
 class WithSecrets(NamedTuple):
@@ -66,6 +66,11 @@ class Template:
         template.expressions.append(template._tree)
         return template
 
+    @property
+    def parts(self) -> tuple[str | Expression | Secret, ...]:
+        """Those of a template that is one string."""
+        return self._tree.parts if type(self._tree) is Text else (self._tree,)
+
     def fill(self, values: list[Any]) -> Any:
         """Given the values of `expressions`, in order. Raises ValueError."""
         return _filled(self._tree, iter(values)) if values or self.secrets else self._tree
@@ -79,9 +84,9 @@ class Template:
             return value
         parts = [part for part in self._parts(value, path) if part != ""]
         # YAML ends a block of text with a line break.
-        if isinstance(parts[0], Expression) and parts[1:] in ([], ["\n"]):
-            return parts[0]
-        return Text(tuple(parts), path)
+        if not isinstance(parts[0], str) and parts[1:] in ([], ["\n"]):
+            return parts[0] if isinstance(parts[0], Expression) else Text((parts[0],), is_url=False)
+        return Text(tuple(parts), is_url=self.path[-1:] == ("http",) and path == (*self.path, "url"))
 
     def _parts(self, text: str, path: Path) -> Iterator[str | Expression | Secret]:
         while "${{" in text:
@@ -117,13 +122,21 @@ def _filled(tree: Any, values: Iterator[Any]) -> Any:
         return [_filled(item, values) for item in tree]
     if kind is not Text:
         return tree
-    put = _in_url if tree.path[-2:] == ("http", "url") else as_text
-    parts = tuple(put(next(values)) if type(part) is Expression else part for part in tree.parts)
-    return WithSecrets(parts) if Secret in map(type, parts) else "".join(parts)
+    parts: list[Any] = []
+    for part in tree.parts:
+        if type(part) is not Expression:
+            parts.append(part)
+        else:
+            parts.append(_in_url(next(values), parts) if tree.is_url else as_text(next(values)))
+    return WithSecrets(tuple(parts)) if Secret in map(type, parts) else "".join(parts)
 
 
-def _in_url(value: Any) -> str:
-    """Servers read a dot as a dot however it is encoded, and two of them as a step up the path."""
-    if (text := as_text(value)) in (".", ".."):
-        raise ValueError("a value of only dots cannot be put into a URL")
+def _in_url(value: Any, before: list[str | Secret]) -> str:
+    """In a path, servers read dots as dots however they are encoded, and no id at all as the whole collection."""
+    text = as_text(value)
+    if text in ("", ".", "..") and "?" not in (start := "".join(part for part in before if isinstance(part, str))):
+        if text:
+            raise ValueError("a value of only dots cannot be put into a URL's path")
+        if start.endswith("/"):
+            raise ValueError("a value that is null or empty cannot follow a / in a URL's path")
     return quote(text, safe="")
