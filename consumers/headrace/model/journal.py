@@ -248,6 +248,13 @@ class CloseHook(Effect, tag="close-hook"):
     digest: str
 
 
+class ListForm(Effect, tag="list-form"):
+    """A hook is stored before its page. If that page is lost, no list may show the form."""
+
+    call: CallKey
+    digest: str
+
+
 class WriteDeadLetter(Effect, tag="bury"):
     """A dead letter: of a signal, or else of the run itself."""
 
@@ -281,6 +288,7 @@ AnyEntry = (
     | OpenHook
     | HookAddress
     | CloseHook
+    | ListForm
 )
 
 

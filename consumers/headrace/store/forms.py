@@ -1,4 +1,4 @@
-"""Open forms, and their answers. A form is a hook's document, with two more fields that lists are read by."""
+"""Open forms, and their answers. A form is a hook's document, with more fields that lists are read by."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from headrace.store.hooks import FoundHook, assignee_key, callback_document, fou
 from headrace.store.inbox import DEDUPE_MS, mail_id
 from headrace.store.schema import MAIL, RUN, under
 
-_FIELDS = ("v", RUN, "hook", "answer", "opened", "form_in")
+_FIELDS = ("v", RUN, "hook", "answer", "opened", "settled")
 # In place of an answer's sender, when the form's timeout came first.
 _TIMEOUT = "timeout"
 
@@ -46,7 +46,7 @@ class Forms:
         where: Document = {"form_in": escape(workspace)}
         index = "forms"
         if assignee is not None:
-            where, index = {"assignee": assignee_key(escape(workspace), assignee)}, "assigned"
+            where, index = where | {"assignee": assignee_key(escape(workspace), assignee)}, "assigned"
         if run_id is not None:
             where, index = where | {"_id": under(f"{scoped(workspace, run_id)}/hooks")}, "_id_"
         where["opened"] = {"$gt": after}
@@ -54,6 +54,14 @@ class Forms:
         return await self._read(
             await self._database.find(MAIL, where, fields=_FIELDS, sort=sort, limit=limit, index=index)
         )
+
+    async def show(self, forms: Sequence[tuple[str, str]]) -> None:
+        """Put forms in their workspaces' lists. Each is given as its run's key and its digest."""
+        updates = [
+            Update({"_id": hook_id(key, digest), "settled": None}, {"$set": {"form_in": key.partition("/")[0]}})
+            for key, digest in forms
+        ]
+        await self._database.update(MAIL, updates)
 
     async def answer(self, found: FoundForm, letter: Letter, stamps: Stamps, sender: str) -> bool:
         """Store the answer, unless there is one. `sender` is unique, to tell a repeat of this write from another's."""
@@ -63,7 +71,8 @@ class Forms:
     async def unlist(self, found: FoundForm) -> None:
         """It also marks the form as settled for good, since a letter's id lapses."""
         where = {"_id": hook_id(found.hook.key, found.hook.digest)}
-        await self._database.update(MAIL, [Update(where, {"$unset": {"form_in": "", "assignee": ""}})])
+        change = {"$set": {"settled": True}, "$unset": {"form_in": "", "assignee": ""}}
+        await self._database.update(MAIL, [Update(where, change)])
 
     async def expire(self, key: str, letter: str) -> bool:
         """Use up the id of a form's answer. False if the answer has it already."""
@@ -87,9 +96,7 @@ class Forms:
         ids = [_mail_id(each.key, letter_id(each.about.token, ANSWER_ID)) for each in hooks]
         used = {each["_id"] for each in await self._database.find(MAIL, {"_id": {"$in": ids}}, fields=())}
         return [
-            FoundForm(
-                hook, hook.about.token, hook.about.form, document["opened"], id in used or "form_in" not in document
-            )
+            FoundForm(hook, hook.about.token, hook.about.form, document["opened"], id in used or "settled" in document)
             for document, hook, id in zip(documents, hooks, ids, strict=True)
             if hook.about.form is not None
         ]

@@ -44,11 +44,10 @@ def hook_document(key: str, entry: OpenHook) -> Document:
     document: Document = {"_id": hook_id(key, digest), "v": STORED_FORMAT, RUN: key, "hook": digest}
     if (form := entry.form) is None:
         return document | {"answer": _encode(StoredHook(signal, entry.schema, entry.of_entity))}
-    scope = key.partition("/")[0]
     if form.assignee is not None:
-        document["assignee"] = assignee_key(scope, form.assignee)
+        document["assignee"] = assignee_key(key.partition("/")[0], form.assignee)
     about = StoredHook(signal, form=form, token=entry.token, public_url=entry.public_url)
-    return document | {"answer": _encode(about), "form_in": scope, "opened": f"{entry.at:015}/{digest}"}
+    return document | {"answer": _encode(about), "opened": f"{entry.at:015}/{digest}"}
 
 
 def found_hook(document: Document) -> FoundHook:

@@ -13,8 +13,8 @@ from headrace.model.call_keys import CallKind
 from headrace.model.durations import to_ms
 from headrace.model.errors import Code, RunFailed
 from headrace.model.forms import ANSWER_ID, Form, hook_for, link_of, new_form_token
-from headrace.model.hooks import letter_id
-from headrace.model.journal import OpenHook
+from headrace.model.hooks import digest_of, letter_id
+from headrace.model.journal import ListForm, OpenHook
 
 _TITLE_CHARACTERS = 2000
 _ASSIGNEE_CHARACTERS = 320
@@ -33,6 +33,8 @@ async def ask(ctx: RunContext, step: Step, arguments: dict[str, Any], notify: Ca
         generation.summary.add(
             entry := OpenHook(key, generation.now, new_form_token(), generation.public_url, form=form)
         )
+    if not entry.reused:
+        generation.summary.add_once(listed := key.follow_up("listed"), ListForm(listed, digest_of(entry.token)))
     hook = RunHook(generation, entry, CODEC)
     try:
         if step.blocks:

@@ -24,6 +24,7 @@ from headrace.model.journal import (
     Interrupted,
     JoinLock,
     LeaveLock,
+    ListForm,
     OpenHook,
     Outcome,
     Phase,
@@ -184,7 +185,7 @@ class JournalSummary:
                 self.hooks[entry.call], self.hook_origins[entry.call] = entry, len(self.origins)
             case HookAddress():
                 self.hook_addresses[entry.call] = entry.public_url
-            case CloseHook():
+            case CloseHook() | ListForm():
                 self.recorded.add(entry.call)
 
     def _observe_cancel(self, call: CallKey, force: bool) -> None:

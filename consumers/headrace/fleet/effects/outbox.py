@@ -23,6 +23,7 @@ from headrace.model.journal import (
     Entry,
     JoinLock,
     LeaveLock,
+    ListForm,
     Phase,
     RetryChild,
     Send,
@@ -37,6 +38,7 @@ from headrace.plumbing.batching import Batched
 from headrace.sdk.steps import chain_of
 from headrace.store import transitions
 from headrace.store.database import Document
+from headrace.store.forms import Forms
 from headrace.store.inbox import mail_id
 from headrace.store.store import Store
 
@@ -66,6 +68,7 @@ class Outbox:
         self._peek_orders: Batched[str, dict[str, Document]] = Batched(
             tasks, lambda keys: store.heads.peek(keys, ("order",))
         )
+        self._list_forms = Batched(tasks, Forms(store.database).show)
         self._close_hooks = Batched(tasks, store.hooks.close)
         self._settle_mail = Batched(tasks, self._flush_settled)
 
@@ -78,6 +81,8 @@ class Outbox:
         lock_is_here = None
         if locks := [each for each in effects if isinstance(each, JoinLock | LeaveLock)]:
             lock_is_here = await self._lock_manager.change(head, locks, not repeated)
+        if forms := [(head.key, each.digest) for each in effects if isinstance(each, ListForm)]:
+            await self._list_forms(forms)
         if hooks := [(head.key, each.digest) for each in effects if isinstance(each, CloseHook)]:
             await self._close_hooks(hooks)
         mail: list[Delivery] = []
