@@ -324,15 +324,15 @@ def test_dates_are_encrypted_and_erased():
         assert [row["name"] for _, row in app.fired] == ["second secret"]
 
 
-def test_a_removed_triggers_dates_are_dropped_unless_the_app_never_declared_it():
+def test_a_removed_triggers_dates_are_dropped():
     with Kit(app_with(OnRowDate("deals", "due")), start=START) as kit:
-        edit(kit, "of a tenant", 1)
+        edit(kit, "of a flow that is gone", 1)
         for each in kit._world.server.collections["dates"].documents.values():
             del each["of_app"]
         edit(kit, "of the app", 1)
         kit.deploy(app := app_with())
         kit.skip(3 * HOUR)
-        assert (fired(app), pending(kit)) == (["of a tenant"], 0)
+        assert (fired(app), pending(kit)) == ([], 0)
 
 
 def test_a_damaged_date_stops_no_other():

@@ -17,10 +17,17 @@ app = typer.Typer()
 
 @app.command()
 def watch(
-    collections: Annotated[list[str], typer.Argument(metavar="COLLECTION...", help="Each becomes a worksheet.")],
+    collections: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[COLLECTION]...", help="Each becomes a worksheet. Default: those of flows.worksheets."),
+    ] = None,
     source_uri: Annotated[
         str | None,
-        typer.Option(envvar=_SOURCE_URI, metavar="URI", help="The deployment to watch. Default: Headrace's own."),
+        typer.Option(
+            envvar=_SOURCE_URI,
+            metavar="URI",
+            help="The deployment to watch. Default: flows.source_uri for worksheets, else Headrace's own.",
+        ),
     ] = None,
     source_database: Annotated[
         str | None,
@@ -52,7 +59,19 @@ def watch(
     for variable in (_SOURCE_URI, _SOURCE_DATABASE):
         os.environ.pop(variable, None)
     settings = common.settings(config)
+    listed = {name: each.workspace_field for name, each in settings.flows.worksheets.items()}
+    if not collections:
+        if not listed:
+            raise typer.BadParameter("name the collections to watch, or list them in the setting flows.worksheets")
+        if workspace_field is not None:
+            raise typer.BadParameter("flows.worksheets gives each collection's field; leave out --workspace-field")
+    # A worksheet's events must be of the rows and the workspaces that flows' steps find.
+    if not collections or (listed.keys() >= set(collections) and workspace_field is None):
+        source_uri = source_uri or settings.flows.source_uri
+    collections = collections or list(listed)
     for collection in collections:
+        if workspace_field is not None and listed.get(collection, workspace_field) != workspace_field:
+            raise ConfigError(f"flows.worksheets gives `{collection}` the workspace field `{listed[collection]}`")
         check_name(collection, "a collection's name")
         if "$" in collection or collection.startswith("system."):
             raise ConfigError(f"`{collection}` cannot be watched: the name has a $ or starts with `system.`")
@@ -63,8 +82,7 @@ def watch(
         source_uri or settings.mongo.uri,
         source_database or (None if source_uri else settings.mongo.database),
         default_database=settings.mongo.database,
-        workspace_field=workspace_field,
+        workspace_fields={each: listed.get(each, workspace_field) for each in collections},
         enable_images=enable_images,
     )
-    distinct = list(dict.fromkeys(collections))
-    common.run(watcher.watch(settings, feed, distinct, name=name, workspace_field=workspace_field, backfill=backfill))
+    common.run(watcher.watch(settings, feed, name=name, backfill=backfill))

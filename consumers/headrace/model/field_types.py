@@ -37,8 +37,16 @@ _READERS: dict[tuple[str, type], Callable[[Any], Any]] = {
 
 
 def field_types(row: Any, before: Any, images_bytes: int) -> msgspec.Raw:
+    return if_room(types_in(row, before), images_bytes)
+
+
+def types_in(row: Any, before: Any) -> Any:
+    return _types_in({"row": row, "before": before})
+
+
+def if_room(types: Any, images_bytes: int) -> msgspec.Raw:
     """Null if they would not fit beside the images' JSON, since the event matters more than its types."""
-    data = msgspec.json.encode(_types_in({"row": row, "before": before}))
+    data = msgspec.json.encode(types)
     return msgspec.Raw(data if images_bytes + len(data) <= MAX_BYTES - _ENVELOPE_BYTES else NULL)
 
 

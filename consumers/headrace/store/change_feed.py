@@ -1,24 +1,26 @@
 """Following one collection of any MongoDB deployment, through outages, drops and lost history."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from datetime import UTC
 from typing import Any, NamedTuple
 
-from bson import CodecOptions, DatetimeConversion, Timestamp
+from bson import Timestamp
 from pymongo.asynchronous.change_stream import AsyncChangeStream
 from pymongo.errors import InvalidName, OperationFailure
 
+from headrace.flows.row_rules import CAUSE
 from headrace.model.bson_json import as_text, plain
 from headrace.model.errors import ConfigError
+from headrace.model.field_types import types_in
 from headrace.model.logs import log
 from headrace.model.messages import RowEvent
 from headrace.store.connection import OutageRetries, close_client, close_stream, mongo_outage, open_client
 from headrace.store.database import Document
 from headrace.store.obstacles import Access, describe, is_denied
+from headrace.store.worksheets import DELETING, TOLERANT
 
-CAUSE = "_cause"
 _EVENTS: dict[str, RowEvent] = {"insert": "created", "update": "updated", "replace": "updated", "delete": "deleted"}
 _REMOVALS = ("drop", "rename", "dropDatabase")
 # BSON is at most eight times the size of its JSON, so images above this could never fit a message.
@@ -29,10 +31,6 @@ _WAIT_MS = 1000
 _NAMESPACE_EXISTS = 48
 _HISTORY_LOST = (280, 286)
 _FIRST_VERSION_WITH_IMAGES = 17  # The wire version of MongoDB 6.0.
-# Whatever a row holds must decode: an error here would stop the stream at that row for ever.
-_TOLERANT: CodecOptions[Document] = CodecOptions(
-    unicode_decode_error_handler="replace", datetime_conversion=DatetimeConversion.DATETIME_AUTO
-)
 
 
 class StreamPosition(NamedTuple):
@@ -54,6 +52,7 @@ class Change:
     # The row's `_cause`, if this very write gave it a new value.
     cause: Any
     images_bytes: int
+    types: Any = None
 
 
 class Gap(NamedTuple):
@@ -71,18 +70,25 @@ class Removal(NamedTuple):
 
 class ChangeFeed:
     def __init__(
-        self, uri: str, database: str | None, *, default_database: str, workspace_field: str | None, enable_images: bool
+        self,
+        uri: str,
+        database: str | None,
+        *,
+        default_database: str,
+        workspace_fields: Mapping[str, str | None],
+        enable_images: bool,
     ) -> None:
         """Make a feed, with no I/O yet. With no `database` it follows the URI's, if any, else `default_database`."""
         self._client = open_client(uri, "the source URI", wait_out_outages=True)
         try:
             self.database = database or self._client.get_default_database(default_database).name
-            self._database = self._client.get_database(self.database, _TOLERANT)
+            self._database = self._client.get_database(self.database, TOLERANT)
         except InvalidName as error:
             raise ConfigError(f"the source database's name is not valid: {error}") from None
         if self.database in ("admin", "config", "local"):
             raise ConfigError(f"MongoDB's own database `{self.database}` cannot be watched: give --source-database")
-        self._workspace_field = workspace_field
+        # By collection.
+        self.workspace_fields = workspace_fields
         self._enable_images = enable_images
         self.outage = mongo_outage()
         access = Access("the source URI", self.database, "read")
@@ -159,7 +165,7 @@ class ChangeFeed:
             query |= {"limit": _PAGE_ROWS, "batchSize": _PAGE_ROWS, "readConcern": {"level": "majority"}}
             if last:
                 query |= {"min": {"_id": last[0]}, "filter": {"$expr": {"$ne": ["$_id", {"$literal": last[0]}]}}}
-            answer = await self._database.command(query, codec_options=_TOLERANT)
+            answer = await self._database.command(query, codec_options=TOLERANT)
             return answer["cursor"]["firstBatch"], round(hello["localTime"].replace(tzinfo=UTC).timestamp() * 1000)
 
         try:
@@ -168,16 +174,9 @@ class ChangeFeed:
                 if not found:
                     return
                 last = [found[-1]["_id"]]
-                yield [self._as_created(each) for each in found], read_at
+                yield [_change(_event(None, each, self.workspace_fields[collection])) for each in found], read_at
         except OperationFailure as error:
             raise ConfigError(f"MongoDB refused to read `{collection}`: {describe(error)}") from None
-
-    def _as_created(self, row: Document) -> Change:
-        workspace: Any = row
-        for name in (self._workspace_field or "").split("."):
-            workspace = workspace.get(name) if isinstance(workspace, dict) else None
-        event = {"operationType": "insert", "documentKey": row, "row": row, "workspace": workspace, "size": 1}
-        return _change(event)
 
     async def close(self) -> None:
         await close_client(self._client)
@@ -185,7 +184,7 @@ class ChangeFeed:
     async def _open(self, collection: str, position: StreamPosition | None) -> AsyncChangeStream[Document]:
         # A stream on the database outlives a drop or rename of the collection. `start_after` outlives the database.
         return await self._database.watch(
-            _pipeline(collection, self._workspace_field),
+            _pipeline(collection, self.workspace_fields[collection]),
             full_document="whenAvailable",
             full_document_before_change="whenAvailable",
             show_expanded_events=True,
@@ -219,7 +218,7 @@ class ChangeFeed:
     async def _interpret(self, collection: str, event: Document) -> Change | Removal | None:
         operation = event["operationType"]
         if operation in _EVENTS:
-            return _change(event)
+            return _unless_deleting(event)
         if operation == "create" or event.get("to") == {"db": self.database, "coll": collection}:
             try:
                 await self._ensure_images(collection, create=False)
@@ -268,6 +267,7 @@ def _pipeline(collection: str, workspace_field: str | None) -> list[Document]:
         "before": {"$cond": [{"$lte": [size, _MAX_IMAGES_BYTES]}, before, None]},
         "cause": {"$cond": [{"$eq": [f"{row}.{CAUSE}", f"{before}.{CAUSE}"]}, None, small(f"{row}.{CAUSE}")]},
     }
+    fields["last_cause"] = {"$cond": [{"$eq": ["$operationType", "delete"]}, small(f"{before}.{CAUSE}"), None]}
     if workspace_field:
         fields["workspace"] = small({"$ifNull": [f"{row}.{workspace_field}", f"{before}.{workspace_field}"]})
     wanted = [
@@ -278,19 +278,46 @@ def _pipeline(collection: str, workspace_field: str | None) -> list[Document]:
     return [{"$match": {"$or": wanted}}, {"$project": fields}]
 
 
+def change_between(before: Document | None, row: Document | None, workspace_field: str) -> Change | None:
+    """What the stream would give for a write with these images. It is for the kit."""
+    event, causes = _event(before, row, workspace_field), [(each or {}).get(CAUSE) for each in (before, row)]
+    return _unless_deleting(event | {"last_cause": causes[0], "cause": None if causes[0] == causes[1] else causes[1]})
+
+
+def _event(before: Document | None, row: Document | None, workspace_field: str | None) -> Document:
+    workspace: Any = row or before
+    for name in (workspace_field or "").split("."):
+        workspace = workspace.get(name) if isinstance(workspace, dict) else None
+    kind = "insert" if before is None else "delete" if row is None else "update"
+    images = {"row": row and dict(row), "before": before and dict(before)}
+    return {"operationType": kind, "documentKey": row or before, **images, "workspace": workspace, "size": 1}
+
+
+def _unless_deleting(event: Document) -> Change | None:
+    """A delete that has a cause is two writes in one transaction, and one event."""
+    if event["operationType"] == "delete":
+        event["cause"] = event["last_cause"] if _is_deleting(event.get("last_cause")) else None
+    return None if event["operationType"] == "update" and _is_deleting(event.get("cause")) else _change(event)
+
+
+def _is_deleting(cause: Any) -> bool:
+    return isinstance(cause, list) and any(isinstance(each, str) and each.startswith(DELETING) for each in cause[-1:])
+
+
 def _change(event: Document) -> Change:
-    row, before = plain(event.get("row")), plain(event.get("before"))
+    row, before = event.get("row"), event.get("before")
     for image in (row, before):
         if image:
             image.pop(CAUSE, None)
     return Change(
         row_id=as_text(event["documentKey"]["_id"]),
         event=_EVENTS[event["operationType"]],
-        row=row,
-        before=before,
+        row=plain(row),
+        before=plain(before),
         workspace=plain(event.get("workspace")),
         cause=plain(event.get("cause")),
         images_bytes=event["size"],
+        types=types_in(row, before),
     )
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from headrace.model.row_dates import RowDate
+from headrace.model.runs import escape
 from headrace.store.database import Database, Document, Update, WriteRefused
 from headrace.store.decoding import readable
-from headrace.store.schema import ANY_NAME, DATES, grouped, to_document
+from headrace.store.schema import ANY_NAME, DATES, grouped, to_document, under
 
 _ALL_BUT_INPUT = tuple(name for name in RowDate.__struct_encode_fields__ if name not in ("_id", "input"))
 _WORKSPACES_AT_ONCE = 1000
@@ -74,6 +75,11 @@ class RowDates:
     async def remove(self, dates: Sequence[RowDate]) -> None:
         if dates:
             await self._database.delete(DATES, [{"_id": each.key, "revision": each.revision} for each in dates])
+
+    async def remove_of_flow(self, workspace: str, name: str, before: str) -> None:
+        """Those of its earlier triggers, whose names begin with the time at which they were published."""
+        where = {"_id": under(escape(workspace)), "workflow": name, "of_app": None, "trigger": {"$lt": before}}
+        await self._database.delete(DATES, [where])
 
     def _is_due(self) -> Document:
         return {"due": {"$lte": self._database.now_ms()}}

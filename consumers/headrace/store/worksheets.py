@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol, TypeVar
@@ -14,7 +14,14 @@ from pymongo import ReadPreference, WriteConcern
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.asynchronous.collection import AsyncCollection
 from pymongo.asynchronous.database import AsyncDatabase
-from pymongo.errors import DocumentTooLarge, DuplicateKeyError, ExecutionTimeout, InvalidName, OperationFailure
+from pymongo.errors import (
+    DocumentTooLarge,
+    DuplicateKeyError,
+    ExecutionTimeout,
+    InvalidName,
+    OperationFailure,
+    PyMongoError,
+)
 from pymongo.read_concern import ReadConcern
 
 from headrace.model.errors import ConfigError, HeadraceError
@@ -28,7 +35,7 @@ from headrace.store.schema import COLLECTIONS, under
 
 T = TypeVar("T")
 RECEIPTS = "headrace_receipts"
-DEADLINE_SECONDS = 5
+DEADLINE_SECONDS = 5.0
 # It begins the marker of a `_cause` that is written only so that the row's deletion, which follows at once, has one.
 DELETING = "#deleting"
 # Whatever a row holds must decode: an error would stop its change stream at that row for ever.
@@ -36,6 +43,7 @@ TOLERANT: CodecOptions[Document] = CodecOptions(
     unicode_decode_error_handler="replace", datetime_conversion=DatetimeConversion.DATETIME_AUTO
 )
 _WRITE_CONFLICT, _ILLEGAL_OPERATION = 112, 20
+_PAGE_ROWS = 200
 _RAW = CodecOptions(document_class=RawBSONDocument)
 # Under a collection's own collation, the workspace `acme` could equal `ACME`.
 _EXACTLY = {"locale": "simple"}
@@ -76,6 +84,9 @@ class RowSource(RowReader, Protocol):
         Writes that name one `lock` see each other's rows.
         """
 
+    def pages(self, worksheet: str, where: Filter) -> AsyncGenerator[list[Document], None]:
+        """All that match, with no deadline. Raises QueryFailed."""
+
     async def forget(self, workspace: str) -> None:
         """Remove its receipts."""
 
@@ -99,7 +110,7 @@ class _Rows:
             sort=list(sort) or None,
             limit=limit,
             batch_size=limit + 1,
-            max_time_ms=DEADLINE_SECONDS * 1000,
+            max_time_ms=round(DEADLINE_SECONDS * 1000),
             collation=_EXACTLY,
             session=self._session,
         ) as cursor:
@@ -165,6 +176,14 @@ class MongoRows:
             await asyncio.sleep(random.uniform(0, pause_seconds))
             pause_seconds = min(2 * pause_seconds, 0.5)
 
+    async def pages(self, worksheet: str, where: Filter) -> AsyncGenerator[list[Document], None]:
+        try:
+            async with self._database[worksheet].find(where, batch_size=_PAGE_ROWS, collation=_EXACTLY) as cursor:
+                while page := await cursor.to_list(_PAGE_ROWS):
+                    yield page
+        except PyMongoError as error:
+            raise QueryFailed(f"`{worksheet}` could not be read: {describe(error)}") from None
+
     async def forget(self, workspace: str) -> None:
         await self._request(lambda: self._database[RECEIPTS].delete_many({"_id": under(escape(workspace))}))
 
@@ -203,7 +222,7 @@ class MongoRows:
                 if error.code == _WRITE_CONFLICT or error.has_error_label("TransientTransactionError"):
                     raise _Conflict from None
                 if isinstance(error, ExecutionTimeout):
-                    raise QueryFailed(f"the query took over {DEADLINE_SECONDS} s; it needs an index") from None
+                    raise QueryFailed(f"the query took over {DEADLINE_SECONDS:g} s; it needs an index") from None
                 if error.code in _REASONS or error.code in PERMANENT:
                     why = ": ".join(filter(None, (describe(error), _REASONS.get(error.code or 0))))
                     raise WriteRefused(f"MongoDB refused it, with {why}") from None

@@ -10,6 +10,7 @@ from headrace.broker.ports import Broker
 from headrace.model import payloads
 from headrace.model.errors import BadInput
 from headrace.model.features import Feature
+from headrace.model.field_types import if_room
 from headrace.model.logs import log
 from headrace.model.messages import Row, RowMessage, encode_message
 from headrace.model.records import Outgoing, SendFailure
@@ -51,7 +52,8 @@ class Backfill:
             workspace = payloads.check_name(self._events.workspace(change), "the workspace")
             check_images(change)
             row_id = payloads.check_name(change.row_id, "`_id`")
-            data = msgspec.json.encode(Row(row_id=row_id, event="created", row=Raw(msgspec.json.encode(change.row))))
+            types = if_room(change.types, len(image := Raw(msgspec.json.encode(change.row))))
+            data = msgspec.json.encode(Row(row_id=row_id, event="created", row=image, field_types=types))
             payloads.check_limits(data, "the row", envelope=1)
         except BadInput as error:
             self._skip(change.row_id, error.message)

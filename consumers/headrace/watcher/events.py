@@ -6,12 +6,14 @@ from typing import Any
 
 import msgspec
 
+from headrace.flows.row_rules import CAUSE
 from headrace.model import records
 from headrace.model.errors import BadInput, Code
+from headrace.model.field_types import if_room
 from headrace.model.messages import DEFAULT_WORKSPACE, RowMessage, encode_message
 from headrace.model.records import Outgoing
 from headrace.model.topics import DEAD_LETTER, ROWS
-from headrace.store.change_feed import CAUSE, Change, Gap, StreamPosition
+from headrace.store.change_feed import Change, Gap, StreamPosition
 
 _MARKER = "#"
 _MAX_CAUSES = 100
@@ -31,6 +33,7 @@ class RowEvents:
             check_images(change)
             message.row = msgspec.Raw(msgspec.json.encode(change.row))
             message.before = msgspec.Raw(msgspec.json.encode(change.before))
+            message.field_types = if_room(change.types, len(message.row) + len(message.before))
             # After its type byte, a resume token begins with the oplog's timestamp.
             headers = {records.EVENT_ORDER: position.token[2:18].lower().encode()} if position.token else None
             return Outgoing(ROWS, _key(message), encode_message(message), headers, position.at_ms)

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import aclosing, closing, suppress
 from typing import Any, NamedTuple
 
@@ -190,10 +190,8 @@ class Follower:
 async def watch(
     settings: Settings,
     feed: ChangeFeed,
-    collections: Sequence[str],
     *,
     name: str,
-    workspace_field: str | None,
     backfill: bool = False,
 ) -> None:
     """Run until SIGTERM or SIGINT."""
@@ -202,8 +200,8 @@ async def watch(
     broker, metrics = KafkaBroker(settings), _Metrics()
     _, sender = with_encryption(settings, database, broker, client=False)
     lease_seconds = settings.delivery.dead_after_seconds
-    followers = []
-    for collection in collections:
+    collections, followers = feed.workspace_fields, []
+    for collection, workspace_field in collections.items():
         lease = WatchLease(database, f"{name}/{feed.database}.{collection}", feed.hosts, lease_seconds)
         followers.append(Follower(collection, feed, RowEvents(collection, workspace_field), lease, sender, metrics))
     stop, ticked = asyncio.Event(), time.monotonic()
@@ -220,7 +218,7 @@ async def watch(
         for collection, follower in zip(collections, followers, strict=True) if backfill else ():
             await follower.followed.wait()
             await wait_for_upgrade(database)
-            await Backfill(collection, feed, RowEvents(collection, workspace_field), sender).run()
+            await Backfill(collection, feed, RowEvents(collection, collections[collection]), sender).run()
         await stop.wait()
 
     async def follow() -> None:

@@ -35,7 +35,7 @@ def date_change(
         workspace=message.workspace,
         workflow=listener.workflow,
         trigger=listener.name,
-        of_app=True,
+        of_app=not listener.of_flow,
         at=event_time(record, now),
         order=order,
         seen=(matching.short_hash(event_id),),
@@ -52,7 +52,7 @@ def date_change(
     date.time = firing_time(trigger, value)
     if date.time is None:
         return DateChange(date, "unreadable")
-    date.input, date.cause = matching.date_input(message, row), chain_of(message.cause)
+    date.input, date.cause = matching.date_input(message, row, with_types=listener.of_flow), chain_of(message.cause)
     date.lane, date.locked = lane, listener.locked
     if trigger.allow_self and listener.workflow in date.cause and date.time >= date.at + _RECURRENCE_MS:
         date.cause = ()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec import Raw
 
 from headrace.model import payloads, records
 from headrace.model.errors import BadInput, Code
+from headrace.model.flows import LABEL
 from headrace.model.messages import MAX_CAUSE_DEPTH, Row, RowMessage, decode_row
 from headrace.model.records import Headers, Record
 from headrace.model.row_dates import RowDate
@@ -33,10 +35,39 @@ class RowListener(NamedTuple):
     locked: bool = False
     # What a date trigger's stored dates know it by, from one deploy to the next.
     name: str = ""
+    of_flow: bool = False
+    # A flow's `when`, in CEL.
+    when: str = ""
+
+    @property
+    def label(self) -> str:
+        """For metrics, which must not grow with tenants' names."""
+        return LABEL if self.of_flow else self.workflow
+
+
+def _declared(catalog: Catalog) -> Iterator[RowListener]:
+    """Only the newest version of a workflow is triggered."""
+    for workflow, definition in catalog.newest.items():
+        taken: set[str] = set()
+        for position, trigger in enumerate(definition.triggers):
+            if isinstance(trigger, OnRow):
+                yield RowListener(workflow, position, trigger, (), definition.lock is not None)
+            elif isinstance(trigger, OnRowDate):
+                parts = trigger.worksheet, trigger.field, trigger.offset.total_seconds()
+                taken.add(name := next(each for n in count() if (each := _digest(*parts, n)[:12]) not in taken))
+                yield RowListener(workflow, position, trigger, (), definition.lock is not None, name)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _paths(fields: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+    """Many workspaces watch the same fields, and share these."""
+    return tuple(tuple(field.split(".")) for field in fields)
 
 
 class _Listeners:
     """The listeners of one worksheet and event."""
+
+    __slots__ = ("all", "keys", "without_fields")
 
     def __init__(self, listeners: list[RowListener]) -> None:
         self.all = listeners
@@ -47,40 +78,33 @@ class _Listeners:
 
 
 class RowIndex:
-    """Finds the triggers that a row change may fire. Only the newest version of a workflow is triggered."""
+    """Finds the triggers that a row change may fire: the app's, or the `listeners` of one workspace's flows."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    __slots__ = ("_dates", "_listeners", "has_functions", "worksheets")
+
+    def __init__(self, catalog: Catalog | None = None, listeners: Sequence[RowListener] = ()) -> None:
         found: dict[tuple[str, str | None], list[RowListener]] = {}
         self._dates: dict[str, list[RowListener]] = {}
-        self._date_names: set[tuple[str, str]] = set()
-        for workflow, definition in catalog.newest.items():
-            locked = definition.lock is not None
-            for position, trigger in enumerate(definition.triggers):
-                if isinstance(trigger, OnRow):
-                    paths = tuple(tuple(field.split(".")) for field in trigger.fields)
-                    for event in dict.fromkeys(trigger.events):
-                        listener = RowListener(workflow, position, trigger, paths if event == "updated" else (), locked)
-                        found.setdefault((trigger.worksheet, event), []).append(listener)
-                elif isinstance(trigger, OnRowDate):
-                    self._add_date(RowListener(workflow, position, trigger, (), locked), trigger)
-        self._listeners = {key: _Listeners(listeners) for key, listeners in found.items()}
-        self.worksheets = frozenset(worksheet for worksheet, _ in found).union(self._dates)
-        self.has_functions = any(each.trigger.when for its in (*found.values(), *self._dates.values()) for each in its)
-
-    def _add_date(self, listener: RowListener, trigger: OnRowDate) -> None:
-        parts = trigger.worksheet, trigger.field, trigger.offset.total_seconds()
-        names = (_digest(*parts, number)[:12] for number in count())
-        name = next(each for each in names if (listener.workflow, each) not in self._date_names)
-        self._date_names.add((listener.workflow, name))
-        self._dates.setdefault(trigger.worksheet, []).append(listener._replace(name=name))
+        every = [*(() if catalog is None else _declared(catalog)), *listeners]
+        for each in every:
+            if not isinstance(trigger := each.trigger, OnRow):
+                self._dates.setdefault(trigger.worksheet, []).append(each)
+                continue
+            narrowed = each._replace(paths=_paths(tuple(trigger.fields))) if trigger.fields else each
+            for event in dict.fromkeys(trigger.events):
+                found.setdefault((trigger.worksheet, event), []).append(narrowed if event == "updated" else each)
+        self._listeners = {key: _Listeners(its) for key, its in found.items()}
+        self.worksheets = frozenset(each.trigger.worksheet for each in every)
+        self.has_functions = any(each.trigger.when for each in every)
 
     def dates(self, worksheet: str) -> Sequence[RowListener]:
         """The date triggers, which every event of a row concerns."""
         return self._dates.get(worksheet, ())
 
     def is_retired(self, date: RowDate) -> bool:
-        """Whether a trigger of the app set this date, and the app no longer has it. No edit has moved it since."""
-        return date.of_app and (date.workflow, date.trigger) not in self._date_names
+        """Whether the trigger that set this date is no longer here. No edit has moved it since."""
+        listeners = (each for its in self._dates.values() for each in its)
+        return not any(each.name == date.trigger and each.workflow == date.workflow for each in listeners)
 
     def candidates(self, worksheet: str, row: Row | RowMessage) -> list[RowListener]:
         """List the listeners that the row matches, before their `when` is asked.
@@ -177,6 +201,7 @@ class _Change(msgspec.Struct, gc=False):
     event: str | None
     row: Raw
     before: Raw
+    field_types: Raw | msgspec.UnsetType = msgspec.UNSET
 
 
 def change_json(message: RowMessage, row: Row | RowMessage) -> bytes:
@@ -184,9 +209,12 @@ def change_json(message: RowMessage, row: Row | RowMessage) -> bytes:
     return _encode(_Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, row.before))
 
 
-def date_input(message: RowMessage, row: Row | RowMessage) -> bytes:
+def date_input(message: RowMessage, row: Row | RowMessage, *, with_types: bool) -> bytes:
     """The input of a date's run. It may be stored for years, so `before` is left out."""
-    return _encode(_Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, Raw(payloads.NULL)))
+    change = _Change(message.workspace, message.worksheet, row.row_id, row.event, row.row, Raw(payloads.NULL))
+    if with_types:
+        change.field_types = row.field_types
+    return _encode(change)
 
 
 def date_key(workspace: str, row_id: str, listener: RowListener) -> str:

@@ -1,8 +1,8 @@
 """The row steps: each is confined to its run's workspace, and each write takes effect once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
 from functools import cached_property, partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from headrace.flows.row_values import added, from_bson, id_forms, to_bson
 from headrace.flows.schema import ROW_KINDS
 from headrace.flows.values import CODEC
 from headrace.model.encrypted import KeyMissing, is_encrypted
-from headrace.model.errors import BadInput, Fatal
+from headrace.model.errors import BadInput, ConfigError, Fatal
 from headrace.model.payloads import types_of
 from headrace.model.runs import escape
 from headrace.model.settings import FlowWorksheet, Settings
@@ -64,6 +64,16 @@ class RowSteps:
                 return await self._write(self.source, kind, sheet, options)
         except (ValueError, WriteRefused) as error:
             raise Fatal(f"{kind} of {name}: {error.message if isinstance(error, BadInput) else error}") from None
+
+    async def having(self, workspace: str, name: str, fields: Sequence[str]) -> AsyncGenerator[list[Document], None]:
+        """Pages of the workspace's rows that have any of these fields, as they are stored."""
+        if self.source is None or (listed := self._settings.flows.worksheets.get(name)) is None:
+            raise ConfigError(f"this worker's flows.worksheets does not list `{name}`")
+        some = {"$or": [{"$nor": [row_filters.equal(each, None)]} for each in fields]}
+        where = {"$and": [row_filters.within(workspace, listed.workspace_field), some]}
+        async with aclosing(self.source.pages(name, where)) as pages:
+            async for page in pages:
+                yield [{field: value for field, value in row.items() if field != CAUSE} for row in page]
 
     async def forget(self, workspace: str) -> None:
         """Remove an erased workspace's receipts. In an outage of the source, the next sweep does."""

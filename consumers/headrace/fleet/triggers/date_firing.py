@@ -4,21 +4,25 @@ A start is sent before its date is marked, so a crash repeats it. That is harmle
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec import Raw
 
 from headrace.broker.ports import Broker
+from headrace.engine.rules.flow_rows import FlowChange
 from headrace.engine.rules.matching import triggered_run_id
 from headrace.engine.rules.row_dates import REMEMBER_MS
 from headrace.fleet.effects.dead_letters import DeadLetters
 from headrace.fleet.runtime.chore_share import ChoreShare
+from headrace.fleet.runtime.flows import FlowDirectory, WorkspaceFlows
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
+from headrace.fleet.triggers.flow_index import index_of
 from headrace.model import records
 from headrace.model.encrypted import is_encrypted
-from headrace.model.errors import Code
+from headrace.model.errors import BadInput, Code
 from headrace.model.logs import log
 from headrace.model.messages import Start
 from headrace.model.records import Outgoing, Record, SendFailure
@@ -47,7 +51,9 @@ class DateFirer:
         policy: PolicyCache,
         dead_letters: DeadLetters,
         is_retired: Callable[[RowDate], bool],
+        flows: FlowDirectory,
     ) -> None:
+        self._flows = flows
         self._now = store.now
         self._dates = RowDates(store.database)
         self._broker = broker
@@ -72,32 +78,41 @@ class DateFirer:
     async def _turn(self, workspace: str) -> bool:
         """Say whether it got anywhere."""
         dates, later = await self._dates.due(workspace, _A_TURN)
-        ready, gone, now = [], [], self._now()
+        if not all(each.of_app for each in dates):
+            # Another worker may have set a date for a trigger that was published a moment ago.
+            await self._policy.refresh(0)
+        flows = (await self._flows.load([workspace])).get(workspace) or WorkspaceFlows()
+        ready, gone, passed, now = list[RowDate](), list[RowDate](), list[RowDate](), self._now()
         for date in dates:
             if self._policy.is_erased(workspace, date.at):
                 gone.append(date)
             elif date.time is None or date.input is None or is_encrypted(date.input):
                 report_unreadable(DATES, date.key)
                 later.append(date.key)
+            elif not date.of_app:
+                is_retired = index_of(flows).is_retired(date)
+                (gone if is_retired else passed if flows[date.workflow].entry.disabled else ready).append(date)
             elif not self._is_retired(date):
                 ready.append(date)
             elif now < max(date.time, date.at) + _RETIRE_AFTER_MS:
                 later.append(date.key)
             else:
                 gone.append(date)
-        sent = await self._send(ready) if ready else []
+        sent = passed + (await self._send(ready, flows) if ready else [])
+        if passed:
+            self._ended.labels("disabled").inc(len(passed))
         await self._dates.mark_fired(sent, self._stamps.next(now), now + REMEMBER_MS)
         await self._dates.put_off(later, now + _AGAIN_MS)
         await self._dates.remove(gone)
         if gone:
             self._ended.labels("dropped").inc(len(gone))
-            why = "the app no longer has their trigger, or their workspace was erased"
+            why = "their trigger is gone, or their workspace was erased"
             log.warning("row_date.dropped", workspace=workspace, workflow=gone[0].workflow, dates=len(gone), why=why)
         return bool(sent or later or gone)
 
-    async def _send(self, dates: Sequence[RowDate]) -> list[RowDate]:
+    async def _send(self, dates: Sequence[RowDate], flows: Container[str]) -> list[RowDate]:
         """Try once, and return those that are done with. The rest are read again, since their rows may change."""
-        starts, done, letters = list(map(_start, dates)), [], []
+        starts, done, letters = [_start(date, flows) for date in dates], [], []
         for date, start, outcome in zip(dates, starts, await self._broker.send(starts), strict=True):
             if not isinstance(outcome, SendFailure):
                 self._ended.labels("started").inc()
@@ -116,12 +131,20 @@ class DateFirer:
         return done
 
 
-def _start(date: RowDate) -> Outgoing:
+def _start(date: RowDate, flows: Container[str]) -> Outgoing:
     """A start that passes a limit of size or nesting becomes a dead letter in the lane that reads it."""
     run_id = triggered_run_id(date.workflow, date.workspace, date.key, str(date.time))
     start = Start(
         workspace=date.workspace, workflow=date.workflow, run_id=run_id, input=Raw(date.input or b""), cause=date.cause
     )
+    start.only_python = date.of_app and date.workflow in flows
+    if not date.of_app:
+        with suppress(BadInput):
+            change = FlowChange(date.input or b"")
+            data, start.types = change.input
+            # By its row and not its trigger, so that a date which fires as its flow is published again runs once.
+            row = f"${change.value['worksheet']}", str(date.time), change.value["row_id"]
+            start.input, start.run_id = Raw(data), triggered_run_id(date.workflow, date.workspace, *row)
     # Starts keep their order only within a partition, which matters to those that may compete for a lock.
     key = f"{date.workspace}/dates" if date.locked else run_id
     return Outgoing(date.lane, key.encode(), msgspec.json.encode(start))

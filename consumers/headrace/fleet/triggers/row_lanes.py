@@ -13,15 +13,18 @@ from headrace.broker.prefetch import weight
 from headrace.engine.rules import matching, row_dates
 from headrace.engine.rules.date_changes import date_change
 from headrace.engine.rules.flood import FloodDetector
-from headrace.engine.rules.functions import RowFilterCall
+from headrace.engine.rules.flow_rows import FlowChange, Lacking, Verdict, verdict_of
+from headrace.engine.rules.functions import ExpressionCall, RowFilterCall
 from headrace.engine.rules.matching import PartitionOrder, RowIndex, RowListener
 from headrace.engine.rules.row_dates import DateChange, Outcome
 from headrace.fleet.effects.dead_letters import DeadLetters, send_surely
 from headrace.fleet.isolation.sandbox import Sandbox
+from headrace.fleet.runtime.flows import FlowDirectory
 from headrace.fleet.runtime.holding import HoldingSource
 from headrace.fleet.runtime.metrics import Metrics
 from headrace.fleet.runtime.policy import PolicyCache
 from headrace.fleet.triggers.date_writer import DateWriter
+from headrace.fleet.triggers.flow_index import BatchFlows
 from headrace.fleet.triggers.trigger_queue import TriggerQueue
 from headrace.model import records, topics
 from headrace.model.durations import DAY_MS, parse_rate
@@ -69,6 +72,10 @@ class _Match(Struct, gc=False):
     listener: RowListener
     change: bytes
     date: DateChange | None = None
+    # The types of a flow's input.
+    types: str = ""
+    only_python: bool = False
+    is_asked: bool = False
 
 
 class _Pending:
@@ -98,7 +105,9 @@ class RowLanes:
         features: Container[str],
         policy: PolicyCache,
         dates: DateWriter,
+        flows: FlowDirectory,
     ) -> None:
+        self._flows = flows
         self._dates = dates
         self._policy = policy
         self._settings = settings
@@ -118,6 +127,9 @@ class RowLanes:
         self._fired = counter("row_matches", "Starts sent for row changes", "workflow")
         self._moved = counter("row_events_moved", "Row changes moved to the Router", "worksheet")
         self._dated = counter("row_dates", "Row changes that date triggers read", "workflow", "outcome")
+        self._lacking = counter(
+            "flow_trigger_fields_missing", "Times that a flow's `when` read a field that a row lacks"
+        )
         self._stopped = counter("trigger_loops_stopped", "Matches that the loop guard stopped", "workflow", "reason")
 
     def source(self, lane: str, subscription: Source) -> Source:
@@ -150,38 +162,39 @@ class RowLanes:
     async def _handle(
         self, batch: Sequence[Record], queue: TriggerQueue[_Match], flood: FloodDetector | None, share: float
     ) -> None:
-        pending, now, rows = _Pending(), self._now(), 0
+        pending, now, rows, messages = _Pending(), self._now(), 0, []
         for record in batch:
             try:
-                message = decode_rows(record.value)
+                messages.append((record, decode_rows(record.value)))
             except BadInput as error:
                 pending.dead.append(self._dead_letters.of_record(record, failure(error.code, error.message)))
-                continue
+        flows = BatchFlows(await self._flows.load({each.workspace for _, each in messages}), self._monotonic)
+        for record, message in messages:
             if self._dead_letters.drops(message.workspace, record.timestamp_ms):
                 continue
             many = message.existing or message.rows
-            count, index = 1 if many is None else len(many), self._index_for(message)
+            count, worksheet, own = 1 if many is None else len(many), message.worksheet, flows.index(message.workspace)
             at = record.timestamp_ms if record.timestamp_ms > 0 else now
             if (
                 flood
-                and message.worksheet in index.worksheets
+                and (worksheet in self.index.worksheets or worksheet in own.worksheets)
                 and flood.add(message.workspace, message.worksheet, at, count, share)
             ):
                 self._move_flood(pending, record, message, count)
                 # Its rows' dates must not fire while the Router has yet to read it.
-                if message.existing or not index.dates(message.worksheet):
+                if message.existing or not (self.index.dates(worksheet) or own.dates(worksheet)):
                     continue
                 matches = None
             else:
                 rows, matches = rows + count, queue
             if many is None:
-                self._match(pending, matches, record, message, message)
+                self._match(pending, matches, flows, record, message, message)
             else:
                 # A match that waits must not keep the whole batch in memory.
                 bare, envelope = replace(record, value=None), replace(message, rows=[], row=_NULL, before=_NULL)
                 envelope.existing = [] if message.existing else None
                 for position, (data, row, repeat) in enumerate(matching.batch_rows(many)):
-                    self._match(pending, matches, bare, envelope, row, (position, data), repeat)
+                    self._match(pending, matches, flows, bare, envelope, row, (position, data), repeat)
                     if pending.full or queue.full:
                         pending = await self._send(pending)
                         await self._send_ready(queue, record.lane)
@@ -191,14 +204,11 @@ class RowLanes:
         await self._send(pending)
         self._rows.labels(batch[0].lane).inc(rows)
 
-    def _index_for(self, message: RowMessage) -> RowIndex:
-        """The one place where an event's listeners come from. The app's triggers apply in every workspace."""
-        return self.index
-
     def _match(
         self,
         pending: _Pending,
         queue: TriggerQueue[_Match] | None,
+        flows: BatchFlows,
         record: Record,
         message: RowMessage,
         row: Row | RowMessage | BadInput,
@@ -206,19 +216,19 @@ class RowLanes:
         repeat: int = 0,
     ) -> None:
         """With no queue the event has moved to the Router, and only holds back its row's dates."""
-        index, listeners = self._index_for(message), []
+        index, own, listeners = self.index, flows.index(message.workspace), list[RowListener]()
         try:
             if queue is not None and isinstance(row, BadInput):
                 raise row
             if queue is not None and not isinstance(row, BadInput) and not _is_backfill(message):
-                listeners = index.candidates(message.worksheet, row)
+                listeners += index.candidates(message.worksheet, row)
+                listeners += own.candidates(message.worksheet, row)
         except BadInput as error:
             event = _event(record, message, within, repeat)
             self._write_dead_letters(pending, event, failure(error.code, error.message), None)
         if isinstance(row, BadInput):
             return
-        if dated := index.dates(message.worksheet):
-            listeners = [*listeners, *dated]
+        listeners += (*index.dates(message.worksheet), *own.dates(message.worksheet))
         if listeners and record.headers and (only := record.headers.get(records.WORKFLOW)):
             listeners = [each for each in listeners if each.workflow.encode() == only]
         if not listeners:
@@ -227,22 +237,54 @@ class RowLanes:
         size_bytes = len(change) + weight(record) + (len(within[1]) if within else 0)
         if message.cause:
             size_bytes += sum(map(len, message.cause))
+        typed = FlowChange(change, row.field_types)
         for each in listeners:
             match = _Match(event, row.row_id or "", each, change)
-            call = None if each.trigger.when is None else RowFilterCall(each.workflow, each.position, change)
+            match.only_python = not each.of_flow and flows.has(message.workspace, each.workflow)
             if each.name:
                 order, lane = row_dates.event_order(record, within[0] if within else 0), _start_lane(record, message)
-                date = date_change(each, message, row, event.id, record, order, lane, self._now())
-                date.is_backfill = _is_backfill(message)
-                waits = queue is None or (call is not None and date.date.time is not None)
-                if not (waits and date.is_backfill):
-                    pending.dates.append((replace(date, verdict=None) if waits else date, match))
-                    pending.size_bytes += 2 * size_bytes
-                if not waits:
+                match.date = date_change(each, message, row, event.id, record, order, lane, self._now())
+                match.date.is_backfill = _is_backfill(message)
+            answer: Verdict | RowFilterCall | ExpressionCall = True
+            if queue is not None and (match.date is None or match.date.date.time is not None):
+                if each.when:
+                    answer = flows.ask(message.workspace, typed, each)
+                elif each.trigger.when is not None:
+                    answer = RowFilterCall(each.workflow, each.position, change)
+            call = answer if isinstance(answer, RowFilterCall | ExpressionCall) else None
+            if match.date is not None:
+                pending.size_bytes += 2 * size_bytes
+                # Until there is an answer, the row's date is held back.
+                if (queue is None or call or isinstance(answer, Failure)) and not match.date.is_backfill:
+                    pending.dates.append((replace(match.date, verdict=None), match))
+            if queue is None:
+                continue
+            if call is None and (match.date is not None or answer is not True):
+                self._settle(pending, match, answer)
+                continue
+            if each.of_flow and match.date is None:
+                try:
+                    match.change, match.types = typed.input
+                except BadInput as error:
+                    self._settle(pending, match, failure(error.code, error.message))
                     continue
-                match.date = date
-            if queue is not None:
-                queue.add(message.workspace, match, record, call, size_bytes * (2 if match.date else 1))
+            match.is_asked = call is not None
+            queue.add(message.workspace, match, record, call, size_bytes * (2 if match.date else 1))
+
+    def _settle(self, pending: _Pending, match: _Match, verdict: object) -> None:
+        """Act on the answer of a match's `when`."""
+        workflow, message = match.listener.workflow, match.event.message
+        if isinstance(verdict, Lacking):
+            self._lacking.inc()
+            if self._log_limiter.allows(("lacking", message.workspace), self._monotonic()):
+                ids = {"workspace": message.workspace, "worksheet": message.worksheet, "row": match.row_id}
+                log.info("trigger.field_missing", workflow=workflow, **ids, why=str(verdict), outcome="no match")
+        if isinstance(verdict, Failure):
+            self._write_dead_letters(pending, match.event, verdict, workflow)
+        elif match.date is not None:
+            pending.dates.append((match.date if verdict else replace(match.date, verdict="unmatched"), match))
+        elif verdict:
+            self._fire(pending, match)
 
     async def _send_ready(self, queue: TriggerQueue[_Match], lane: str) -> None:
         """Send the starts that are ready, and wait until the queue has room."""
@@ -250,15 +292,10 @@ class RowLanes:
             while ready := queue.ready(_BATCH):
                 pending = _Pending()
                 for entry in ready:
-                    match, verdict = entry.item, entry.request.result
-                    if isinstance(verdict, Failure):
-                        self._write_dead_letters(pending, match.event, verdict, match.listener.workflow)
-                    elif match.date is not None:
-                        pending.dates.append(
-                            (match.date if verdict else replace(match.date, verdict="unmatched"), match)
-                        )
-                    elif verdict or match.listener.trigger.when is None:
-                        self._fire(pending, match)
+                    match, verdict = entry.item, entry.request.result if entry.item.is_asked else True
+                    if match.is_asked and match.listener.of_flow:
+                        verdict = verdict_of(match.listener, verdict)
+                    self._settle(pending, match, verdict)
                 await self._send(pending)
                 queue.remove(ready)
                 queue.unhold(ready)
@@ -289,7 +326,7 @@ class RowLanes:
 
     def _report_date(self, pending: _Pending, match: _Match, outcome: Outcome) -> None:
         message, workflow = match.event.message, match.listener.workflow
-        self._dated.labels(workflow, outcome).inc()
+        self._dated.labels(match.listener.label, outcome).inc()
         if outcome == "loop" and (loop := matching.loop_of(match.listener, chain := chain_of(message.cause))):
             self._stop_loop(pending, match, loop, chain)
         if (why := _UNSET_DATES.get(outcome)) is None:
@@ -307,9 +344,16 @@ class RowLanes:
         chain = chain_of(message.cause)
         if (loop := matching.loop_of(match.listener, chain)) is not None:
             return self._stop_loop(pending, match, loop, chain)
-        run_id = matching.triggered_run_id(workflow, message.workspace, message.worksheet, event_id, match.row_id)
+        # A workflow of the app may have a flow's name, and no collection's name has a $.
+        source = f"${message.worksheet}" if match.listener.of_flow else message.worksheet
         start = Start(
-            workspace=message.workspace, workflow=workflow, run_id=run_id, input=Raw(match.change), cause=chain
+            workspace=message.workspace,
+            workflow=workflow,
+            run_id=matching.triggered_run_id(workflow, message.workspace, source, event_id, match.row_id),
+            input=Raw(match.change),
+            types=match.types,
+            cause=chain,
+            only_python=match.only_python,
         )
         try:
             value = encode_message(start)
@@ -323,7 +367,7 @@ class RowLanes:
         key = matching.start_key(record, message, match.row_id, locked=match.listener.locked)
         outgoing = self._sent_for(record, _start_lane(record, message), key, value, headers or None)
         pending.outgoing.append((outgoing, match.event, workflow))
-        self._fired.labels(workflow).inc()
+        self._fired.labels(match.listener.label).inc()
 
     def _stop_loop(self, pending: _Pending, match: _Match, loop: matching.Loop, chain: Sequence[str]) -> None:
         """Report a match that the loop guard stopped.
@@ -331,9 +375,10 @@ class RowLanes:
         A workflow's write to its own row is routine and is only logged. A chain that is too deep leaves a dead letter.
         """
         message, workflow = match.event.message, match.listener.workflow
-        self._stopped.labels(workflow, loop).inc()
+        self._stopped.labels(match.listener.label, loop).inc()
         kind = type(match.listener.trigger).__name__
-        why = f"{workflow} is not triggered by its own chain; {kind}(allow_self=True) would let it be"
+        why = f"{workflow} is not triggered by its own chain"
+        why += "" if match.listener.of_flow else f"; {kind}(allow_self=True) would let it be"
         if loop == "depth":
             why = f"{workflow} was not triggered: the depth limit is {MAX_CAUSE_DEPTH}, after {' > '.join(chain)}"
             self._write_dead_letters(pending, match.event, failure(Code.LOOP_DETECTED, why), workflow)

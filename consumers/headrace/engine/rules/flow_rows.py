@@ -1,0 +1,98 @@
+"""Row events as flows see them: their triggers, `when`, and an input that has the rows' types."""
+
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import Any
+
+from msgspec import Raw
+
+from headrace.engine.rules.functions import ExpressionCall
+from headrace.engine.rules.matching import RowListener
+from headrace.flows.definition import decode_outline
+from headrace.flows.expressions import ExpressionError, can_evaluate, evaluate_quickly
+from headrace.flows.triggers import trigger_of, when_of
+from headrace.flows.values import CODEC, kind_of
+from headrace.model import payloads
+from headrace.model.errors import BadInput, Code
+from headrace.model.field_types import with_field_types
+from headrace.model.flows import NEEDS_THE_EXTRA
+from headrace.model.runs import Failure, failure
+from headrace.sdk.triggers import OnRow, OnRowDate
+
+
+class Lacking(str):
+    """Why a `when` had no answer: it reads a field that the row lacks. That is routine, and is no match."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Verdict = bool | Lacking | Failure
+
+
+@lru_cache(maxsize=1000)
+def listeners_of(name: str, outline: bytes, disabled: bool, dates_since: int) -> tuple[RowListener, ...]:
+    """Raises ValueError or TypeError. A disabled flow's dates go on following their rows, for when it is enabled."""
+    read, listeners, dates = decode_outline(outline), [], count()
+    for position, (kind, options) in enumerate(read.triggers):
+        if kind == "row_date" or (kind == "row" and not disabled):
+            trigger = trigger_of(kind, options)
+            assert isinstance(trigger, OnRow | OnRowDate)
+            date = f"{dates_since}/{next(dates)}" if kind == "row_date" else ""
+            listeners.append(RowListener(name, position, trigger, (), read.has_lock, date, True, when_of(options)))
+    return tuple(listeners)
+
+
+class FlowChange:
+    """One RowChange, decoded once for all the flows that it concerns. Its methods raise BadInput."""
+
+    def __init__(self, change: bytes, field_types: Raw | None = None) -> None:
+        """A stored date's change holds its own `field_types`."""
+        self._change = change
+        self._types = field_types
+
+    @cached_property
+    def value(self) -> dict[str, Any]:
+        value: dict[str, Any] = payloads.decode(self._change)
+        types = value.pop("field_types", None) if self._types is None else payloads.decode(self._types)
+        for image in ("row", "before") if type(types) is dict else ():
+            value[image] = with_field_types(value[image], types.get(image))
+        return value
+
+    @cached_property
+    def input(self) -> tuple[bytes, str]:
+        data = CODEC.encode(self.value)
+        return bytes(data), payloads.types_of(data)
+
+    def ask(self, listener: RowListener, *, here: bool) -> Verdict | ExpressionCall:
+        """The verdict of its `when`, or else a call for the sandbox, whose result is for `verdict_of`."""
+        if not can_evaluate():
+            return _failed(listener, NEEDS_THE_EXTRA)
+        try:
+            values = evaluate_quickly([listener.when], self.value) if here else None
+            return ExpressionCall([listener.when], *self.input) if values is None else _of_value(listener, values[0])
+        except ExpressionError as error:
+            return verdict_of(listener, error)
+        except BadInput as error:
+            return _failed(listener, error.message)
+
+
+def verdict_of(listener: RowListener, result: Any) -> Verdict:
+    if isinstance(result, Failure):
+        return _failed(listener, result.message)
+    if not isinstance(result, ExpressionError):
+        return _of_value(listener, CODEC.decode(*result)[0])
+    if "no field `" not in result.message:
+        return _failed(listener, result.message)
+    # Only this form names nothing but what the expression spells out. A key that was computed is the row's data.
+    return Lacking(result.message if result.message.startswith("`") else "it reads a field that is not there")
+
+
+def _of_value(listener: RowListener, value: Any) -> Verdict:
+    return value if type(value) is bool else _failed(listener, f"it gave {kind_of(value)}, not true or false")
+
+
+def _failed(listener: RowListener, why: str) -> Failure:
+    return failure(Code.TRIGGER_FAILED, f"The `when` of the flow {listener.workflow} failed: {why}")
