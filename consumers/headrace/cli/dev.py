@@ -70,13 +70,19 @@ def dev(
         port = port or _console_port()
         variables |= started.enter_context(_public_url(port, settings, variables))
         started.enter_context(_console(port, variables, browser and sys.stderr.isatty()))
-        worker = _Worker(no_app.SPEC if flows_only else target or _DEMO_APP, variables, settings.drain_seconds)
-        started.callback(worker.stop)
+        spec = no_app.SPEC if flows_only else target or _DEMO_APP
+        children = [_Child("worker", ["worker", spec], variables, settings.drain_seconds)]
+        if settings.flows.worksheets:
+            children.append(_Child("watcher", ["watch"], variables | {"HEADRACE_METRICS_PORT": "0"}, _DRAIN_SECONDS))
+        for child in children:
+            started.callback(child.stop)
         for edited in _edits(target):
             if edited:
                 common.print_note(f"Reloading, because {os.path.relpath(edited)} changed")
-                worker.stop()
-            worker.keep_up()
+            for child in children:
+                if edited:
+                    child.stop()
+                child.keep_up()
 
 
 def _console_port() -> int:
@@ -130,9 +136,10 @@ def _stop(process: subprocess.Popen[bytes], grace_seconds: float) -> None:
         process.wait()
 
 
-class _Worker:
-    def __init__(self, target: str, variables: dict[str, str], drain_seconds: float) -> None:
-        self._command = [sys.executable, "-m", "headrace", "worker", target]
+class _Child:
+    def __init__(self, name: str, arguments: list[str], variables: dict[str, str], drain_seconds: float) -> None:
+        self._name = name
+        self._command = [sys.executable, "-m", "headrace", *arguments]
         self._variables = {**os.environ, **variables}
         self._stop_seconds = float(variables.get("HEADRACE_DRAIN_SECONDS", drain_seconds)) + 10
         self._process: subprocess.Popen[bytes] | None = None
@@ -144,10 +151,10 @@ class _Worker:
             self._process = subprocess.Popen(self._command, env=self._variables, start_new_session=True)
         elif self._process.returncode is None and (code := self._process.poll()) is not None:
             if code < 0:
-                common.print_note(f"The worker was killed by signal {-code}. Starting another")
+                common.print_note(f"The {self._name} was killed by signal {-code}. Starting another")
                 self._process = None
             else:
-                common.print_note(f"The worker exited with status {code}. Save a change to start it again")
+                common.print_note(f"The {self._name} exited with status {code}. Save a change to start it again")
 
     def stop(self) -> None:
         if self._process is not None:

@@ -58,6 +58,8 @@ class FlowEntry(Struct, omit_defaults=True, gc=False):
     # The JSON of an `Outline`.
     outline: bytes
     disabled: bool = False
+    # When its `row_date` triggers last changed. Its document has `look` until their dates have been set anew.
+    dates_since: int = 0
 
 
 class Offers(Struct, frozen=True, omit_defaults=True):

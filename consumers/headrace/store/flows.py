@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from msgspec import Struct, field
 
+from headrace.flows.definition import decode_outline
 from headrace.model.durations import DAY_MS
 from headrace.model.flows import FlowEntry, FlowVersion, Offers
 from headrace.model.runs import STORED_FORMAT, escape, scoped
@@ -30,6 +31,10 @@ class StoredVersion(Struct, omit_defaults=True):
 
 def _id_of(version: FlowVersion) -> str:
     return f"{scoped(version.workspace, version.name)}/{version.version:09}"
+
+
+def _date_triggers(entry: FlowEntry | None) -> list[object]:
+    return [options for kind, options in decode_outline(entry.outline).triggers if kind == "row_date"] if entry else []
 
 
 class Flows:
@@ -60,11 +65,24 @@ class Flows:
     async def replace(self, entry: FlowEntry, old: FlowEntry | None) -> bool:
         """Store an entry, unless another has taken the place of `old` meanwhile. It sets `changed`."""
         entry.changed = max(self._database.now_ms(), old.changed + 1 if old else 0)
+        is_dated = _date_triggers(entry) == _date_triggers(old)
+        entry.dates_since = (old.dates_since if old else 0) if is_dated else entry.changed
+        document = to_document(entry) | ({} if is_dated else {"look": entry.changed})
         if old is None:
-            return not (await self._database.insert(FLOWS, [to_document(entry)])).duplicates
-        fields = {"disabled": False} | to_document(entry)
+            return not (await self._database.insert(FLOWS, [document])).duplicates
+        fields = {"disabled": False} | document
         where = {"_id": fields.pop("_id"), "changed": old.changed}
         return bool(await self._database.update(FLOWS, [Update(where, {"$set": fields})]))
+
+    async def undated(self, but_workspaces: Collection[str], limit: int) -> list[FlowEntry]:
+        """Flows whose dates are to be set anew, oldest first."""
+        where = {"look": {"$lte": self._database.now_ms()}, "workspace": {"$nin": list(but_workspaces)}}
+        found = await self._database.find(FLOWS, where, sort=[("look", 1)], limit=limit, index="look")
+        return readable(FLOWS, found, FlowEntry)
+
+    async def note_dated(self, entry: FlowEntry, again_at: int | None) -> None:
+        change: Document = {"$unset": {"look": ""}} if again_at is None else {"$set": {"look": again_at}}
+        await self._database.update(FLOWS, [Update({"_id": entry.key, "dates_since": entry.dates_since}, change)])
 
     async def add_version(
         self, workspace: str, name: str, after: int, document: bytes, text: str, by: str | None

@@ -91,7 +91,7 @@ STREAM_URLS = _collection(
 )
 VALUES = _collection("values", _index("check", "check"), per_run=True)
 CLOSINGS = _collection("closings", _index("due", "due"), sharded=True)
-FLOWS = _collection("flows", _index("changed", "changed"))
+FLOWS = _collection("flows", _index("changed", "changed"), _index("look", "look", only_with="look"))
 FLOW_VERSIONS = _collection("flow_versions")
 FLOW_TREES = _collection("flow_trees", _index("expires", "expires"), sharded=True, lapses=True)
 FLOW_WEBHOOKS = _collection("flow_webhooks", _index("by_digest", "digest"))

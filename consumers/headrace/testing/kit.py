@@ -29,6 +29,7 @@ from headrace.sdk.loading import FROM_LIFESPAN
 from headrace.testing.async_client import OnKitsLoop
 from headrace.testing.direct_calls import call_alone
 from headrace.testing.lone_steps import LoneStep, Written
+from headrace.testing.rows import KitRows
 from headrace.testing.virtual_loop import clock_ms
 from headrace.testing.world import World
 
@@ -187,6 +188,10 @@ class Kit:
                 raise HookNotFound(f"Run {run_id} has no open {what}, because it is {head.status}{why}")
             await self._world.loop.next_change()
         return found
+
+    def rows(self, worksheet: str) -> KitRows:
+        """The stand-in for a collection that the setting `flows={"worksheets": ...}` lists."""
+        return KitRows(self._world.rows, worksheet, self._world.call)
 
     def deploy(self, app: App) -> None:
         """Drain the worker and start one with this code. Open runs go on from their journals."""

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
+from headrace.encryption import with_encryption
 from headrace.fleet.isolation.sandbox import LocalSandbox
 from headrace.fleet.process.executor import Executor
 from headrace.fleet.process.worker import Worker
@@ -25,6 +26,7 @@ from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
 from headrace.testing.memory_database import MemoryDatabase, MemoryServer
 from headrace.testing.operations import Interceptable, Operation
 from headrace.testing.replay import CheckedExecution
+from headrace.testing.rows import MemoryRows
 from headrace.testing.skipping_loop import SkippingLoop
 from headrace.testing.stand_ins import StandIns
 from headrace.testing.virtual_loop import START_MS, Stalled, clock_ms
@@ -69,6 +71,8 @@ class World:
         self.cluster = MemoryCluster(1, self.loop)
         self.stand_ins = StandIns(self.loop)
         self._check_replays = check_replays
+        _, watcher = with_encryption(settings, *self.connect(), client=False)
+        self.rows = MemoryRows(settings.flows.worksheets, watcher.send, partial(clock_ms, self.loop))
         self._deploys = 0
         self._worker: Worker | None = None
         self._lifespan: tuple[asyncio.Task[None], asyncio.Event] | None = None
@@ -118,6 +122,7 @@ class World:
             ),
             on_error=self._interrupt,
         )
+        executor.flow_actions.rows.source = self.rows
         executor.tasks.failure.add_done_callback(lambda failure: self._interrupt(failure.result()))
         self._worker = Worker(executor, "all", _NoSuspects(), LocalSandbox(catalog))
         executor.tasks.spawn(executor.lease.keep(executor.store, self._worker.about))

@@ -30,6 +30,7 @@ from headrace.fleet.process.flow_checks import has_app, join_flows
 from headrace.fleet.process.health import Health
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runtime.supervision import SupervisedTask
+from headrace.fleet.triggers import flow_dates
 from headrace.fleet.triggers.date_firing import DateFirer
 from headrace.fleet.triggers.date_writer import DateWriter
 from headrace.fleet.triggers.row_lanes import RowLanes
@@ -103,6 +104,7 @@ class Worker:
             executor.runs.features,
             executor.policy,
             DateWriter(store, executor.stamps, executor.runs.features, settings.max_pending_dates),
+            executor.flows,
         )
         self._dates = DateFirer(
             store,
@@ -113,6 +115,17 @@ class Worker:
             executor.policy,
             executor.dead_letters,
             self._rows.index.is_retired,
+            executor.flows,
+        )
+        self._flow_dates = flow_dates.FlowDates(
+            store,
+            executor.broker,
+            tasks,
+            executor.stamps,
+            share,
+            executor.policy,
+            executor.flows,
+            executor.flow_actions.rows,
         )
         # Each lane's task, with the lock that it holds while a batch is half stored.
         self._readers: list[tuple[asyncio.Lock, SupervisedTask]] = []
@@ -330,7 +343,8 @@ class Worker:
                 },
             )
             self._keep_doing("polling", partial(poller.look, POLL_SECONDS))
-            self._chores.append(poller.stop)
+            self._keep_doing("flow-dates", self._flow_dates.look, flow_dates.LOOK_SECONDS)
+            self._chores += poller.stop, self._flow_dates.stop
             store, policy, share = executor.store, executor.policy, executor.share
             lanes = [*(topic.name for topic in topics.TOPICS), *(topic.name for topic in self._topics)]
             retention = Retention(store, executor.broker, policy, share, executor.settings.retention_days, lanes)

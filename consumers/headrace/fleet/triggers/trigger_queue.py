@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from headrace.engine.rules.functions import FunctionCall
-from headrace.fleet.isolation.sandbox import Request, Sandbox
+from headrace.engine.rules.functions import ExpressionCall, FunctionCall
+from headrace.fleet.isolation.sandbox import Kind, Request, Sandbox
 from headrace.fleet.runtime.holding import HoldingSource
 from headrace.model.records import Record
 
@@ -63,7 +63,7 @@ class TriggerQueue(Generic[Item]):
         self._size_bytes += size_bytes
         self.source.hold(record)
         if call is not None:
-            self._sandbox.submit("triggers", request)
+            self._sandbox.submit(_kind_of(call), request)
 
     def ready(self, most: int) -> list[QueuedItem[Item]]:
         """List the first items that have their answers and wait behind nothing, in the order that they were added."""
@@ -109,7 +109,7 @@ class TriggerQueue(Generic[Item]):
         self._size_bytes -= entry.request.size_bytes
 
     def _is_slow(self, entry: QueuedItem[Item]) -> bool:
-        return bool(entry.request.tier or self._sandbox.tier_of("triggers", entry.request.owner))
+        return bool(entry.request.tier or self._sandbox.tier_of(_kind_of(entry.request.call), entry.request.owner))
 
     def _drop_revoked(self) -> None:
         """Drop the items of partitions that were revoked. Their new owner reads them again."""
@@ -125,6 +125,10 @@ class TriggerQueue(Generic[Item]):
                     self._forget(entry)
                     revoked.append(entry)
         self.unhold(revoked)
+
+
+def _kind_of(call: FunctionCall | None) -> Kind:
+    return "expressions" if isinstance(call, ExpressionCall) else "triggers"
 
 
 def _limit_bytes(entries: list[QueuedItem[Item]]) -> list[QueuedItem[Item]]:
