@@ -25,6 +25,7 @@ from tests.formats.fixture import shortcut_forms
 from tests.formats.group_forms import leave_starts_in_groups
 from tests.formats.hook_forms import leave_a_hook
 from tests.formats.limit_forms import leave_steps_at_a_limit
+from tests.formats.secret_forms import leave_a_secret
 from tests.formats.signal_forms import signal_forms, use_the_signal_forms
 from tests.formats.stream_forms import leave_streams_and_a_checkpoint
 from tests.integration.fairness.tenant import PATIENT, failure_of, reach, tenants
@@ -191,6 +192,7 @@ FIXTURES = {
     "format-1-large": leave_a_large_value,
     "format-1-merged": leave_starts_in_groups,
     "format-1-step-limits": leave_steps_at_a_limit,
+    "format-1-secrets": leave_a_secret,
     "format-1-stream-urls": leave_a_stream_url,
     "format-1-streams": leave_streams_and_a_checkpoint,
 }

@@ -33,6 +33,7 @@ COMMANDS = {
     "locks": "Show who holds and who waits for locks.",
     "workflows": "List, pause and disable workflows.",
     "flows": "Check and publish the flows of a workspace.",
+    "secrets": "Set the secrets that a workspace's flows may send.",
     "schedules": "Show and control cron schedules.",
     "workspaces": "Erase a workspace, and reopen it.",
     "retention": "Show and set how long finished runs are kept.",

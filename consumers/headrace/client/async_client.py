@@ -19,6 +19,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.portable import PortableConnection
 from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.secrets import AsyncSecrets
 from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.workspaces import AsyncWorkspaces
 from headrace.model import payloads
@@ -73,6 +74,7 @@ class AsyncClient:
         self.workspaces = AsyncWorkspaces(self._connection)
         self.retention = AsyncRetention(self._connection)
         self.flows = AsyncFlows(self._connection)
+        self.secrets = AsyncSecrets(self._connection)
         self.forms = AsyncForms(self._connection)
         self.hooks = AsyncHooks(self._connection)
         self.step_limits = AsyncStepLimits(self._connection)

@@ -15,6 +15,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.retention import Retention
 from headrace.client.rows import Rows
 from headrace.client.run import Run
+from headrace.client.secrets import Secrets
 from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.workspaces import Workspaces
 from headrace.model.messages import DEFAULT_WORKSPACE
@@ -78,6 +79,10 @@ class Client(Blocking):
     @property
     def flows(self) -> Flows:
         return Flows(self._runner, self._wrapped.flows)
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(self._runner, self._wrapped.secrets)
 
     @property
     def forms(self) -> Forms:

@@ -33,6 +33,7 @@ from headrace.sdk.schedules import Cron
 from headrace.store.flows import StoredVersion
 from headrace.store.listing import Listing
 from headrace.store.schedules import ScheduleStore
+from headrace.store.secrets import Secrets
 from headrace.store.selection import Selection
 from headrace.store.webhooks import Webhooks
 
@@ -197,9 +198,11 @@ class AsyncFlows:
     async def _surroundings(self, workspace: str) -> Surroundings:
         store = self._connection.store
         check_name(workspace, "`workspace`")
-        offers, entries = await asyncio.gather(store.flows.offers(), store.flows.entries([workspace]))
+        offers, entries, secrets = await asyncio.gather(
+            store.flows.offers(), store.flows.entries([workspace]), Secrets(store.database).listed(workspace)
+        )
         flows = {entry.name: decode_outline(entry.outline).sub_processes for entry in entries if entry.version}
-        return Surroundings(offers or Offers(), None, flows)
+        return Surroundings(offers or Offers(), [each.name for each in secrets], flows)
 
     async def _checked(self, flow: Source, workspace: str) -> Document:
         document, mistakes = await self._examine(flow, workspace)

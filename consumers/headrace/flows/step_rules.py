@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace.flows import row_rules
+from headrace.flows.http_rules import faults_in_http
 from headrace.flows.reading import Path
 
 Faults = Iterator[tuple[Path, str]]
@@ -25,5 +26,10 @@ def _stop(options: dict[str, Any] | None) -> Faults:
         yield (), "`stop` has a `result` or an `error`, not both"
 
 
-RULES: dict[str, Callable[[Any], Faults]] = {"switch": _switch, "for_each": _for_each, "stop": _stop}
+RULES: dict[str, Callable[[Any], Faults]] = {
+    "switch": _switch,
+    "for_each": _for_each,
+    "stop": _stop,
+    "http": faults_in_http,
+}
 RULES |= row_rules.RULES

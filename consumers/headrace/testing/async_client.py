@@ -17,6 +17,7 @@ from headrace.client.locks import AsyncLocks
 from headrace.client.results import Paged
 from headrace.client.retention import AsyncRetention
 from headrace.client.rows import AsyncRows
+from headrace.client.secrets import AsyncSecrets
 from headrace.client.step_limits import AsyncStepLimits
 from headrace.client.streams import AsyncChunks
 from headrace.client.workspaces import AsyncWorkspaces
@@ -27,6 +28,7 @@ _PARTS = (
     AsyncRun,
     AsyncChunks,
     AsyncFlows,
+    AsyncSecrets,
     AsyncForms,
     AsyncHooks,
     AsyncLocks,

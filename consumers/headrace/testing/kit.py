@@ -131,6 +131,12 @@ class Kit:
             )
         self._world.stand_ins.replace(step if isinstance(step, str) else step_of(step), replacement)
 
+    def http(self, handler: Callable[[Any], Any]) -> None:
+        """Answer flows' `http` steps from now on. `handler` takes an `httpx.Request`, and gives an `httpx.Response`."""
+        if not callable(handler):
+            raise ConfigError("kit.http takes a function, such as lambda request: httpx.Response(200, json={})")
+        self._world.network.handler = handler
+
     @overload
     def call(
         self, step: Callable[Parameters, Awaitable[Result]], /, *args: Parameters.args, **kwargs: Parameters.kwargs

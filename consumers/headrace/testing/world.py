@@ -21,6 +21,7 @@ from headrace.sdk.catalog import Catalog
 from headrace.sdk.loading import FROM_LIFESPAN, resources_of
 from headrace.store.schema import RUNS, WORKERS
 from headrace.testing.direct_calls import code_of
+from headrace.testing.http import StandInNetwork
 from headrace.testing.inline_threads import InlineThreads
 from headrace.testing.memory_broker import MemoryBroker, MemoryCluster
 from headrace.testing.memory_database import MemoryDatabase, MemoryServer
@@ -70,6 +71,7 @@ class World:
         self.server = MemoryServer(self.loop)
         self.cluster = MemoryCluster(1, self.loop)
         self.stand_ins = StandIns(self.loop)
+        self.network = StandInNetwork(self._interrupt)
         self._check_replays = check_replays
         _, watcher = with_encryption(settings, *self.connect(), client=False)
         self.rows = MemoryRows(settings.flows.worksheets, watcher.send, partial(clock_ms, self.loop))
@@ -123,6 +125,7 @@ class World:
             on_error=self._interrupt,
         )
         executor.flow_actions.rows.source = self.rows
+        executor.flow_actions.http.network = self.network
         executor.tasks.failure.add_done_callback(lambda failure: self._interrupt(failure.result()))
         self._worker = Worker(executor, "all", _NoSuspects(), LocalSandbox(catalog))
         executor.tasks.spawn(executor.lease.keep(executor.store, self._worker.about))

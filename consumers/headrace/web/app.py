@@ -31,6 +31,7 @@ from headrace.web.routes import (
     mail,
     rows,
     runs,
+    secrets,
     step_limits,
     streams,
     webhooks,
@@ -52,6 +53,7 @@ _SUBJECTS = (
     forms,
     webhooks,
     flow_paths,
+    secrets,
 )
 
 
