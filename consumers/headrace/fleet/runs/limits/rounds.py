@@ -233,7 +233,8 @@ class Round:
     def _next_look(self, outlook: Outlook, now: int) -> int | None:
         local = self._local
         if local.waiters or local.left:
-            soonest = next(iter(outlook.times(1)), now) - AHEAD_MS
+            # With no time known, the window is full of permits whose use has yet to be reported.
+            soonest = next((at - AHEAD_MS for at in outlook.times(1)), now + _REPORT_MS)
             return now + (_POLL_MS if local.left else min(max(soonest - now, _POLL_MS), _LONGEST_POLL_MS))
         if local.has_unreported:
             return now + _REPORT_MS
