@@ -1,7 +1,9 @@
 """Forms on the kit: their answers, their timeouts, and every way in which one closes."""
 
 import asyncio
+import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ from headrace.store.schema import MAIL
 from headrace.testing import Kit
 from headrace.web.form_links import HideFormLinks
 from tests.apps import offering
+from tests.support.processes import ROOT
 from tests.unit.test_flows import call, failure_of, publish, start
 
 SERVER = "https://example.com"
@@ -254,3 +257,10 @@ def test_a_link_is_hidden_wherever_an_answer_is_cut(cut):
     caller = type("Caller", (), {"workspace": "a", "manage": False})
     asyncio.run(HideFormLinks(app)({"headrace.request": type("Request", (), {"caller": caller})}, None, send))
     assert b"".join(sent) == b'{"url": "/forms/hrform_' + b"x" * 32 + b'", "n": 12}'
+
+
+def test_the_manuals_test_passes(tmp_path, monkeypatch):
+    flow, test = re.findall(r"```(?:yaml|python)\n(.*?)```", (ROOT / "docs" / "flow-forms.md").read_text(), re.DOTALL)
+    (tmp_path / "refund.yaml").write_text(flow)
+    monkeypatch.chdir(tmp_path)
+    exec(test, {"Kit": Kit, "Path": Path, "app": offering.app})
