@@ -4,13 +4,14 @@ import base64
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime
-from decimal import Decimal
+from decimal import Decimal, Inexact, InvalidOperation
 from typing import Any
 from uuid import UUID
 
 import msgspec
 from bson import Binary, Decimal128, Int64, ObjectId
 from bson.binary import UUID_SUBTYPE
+from bson.decimal128 import create_decimal128_context
 from bson.errors import InvalidId
 
 from headrace.model.payloads import MAX_BYTES, NULL
@@ -18,6 +19,8 @@ from headrace.model.payloads import MAX_BYTES, NULL
 _NAMES = {ObjectId: "object_id", UUID: "uuid", Int64: "long", bytes: "binary"}
 _NAMES |= dict.fromkeys((datetime, date), "date") | dict.fromkeys((Decimal, Decimal128), "decimal")
 _ENVELOPE_BYTES = 30_000
+_DECIMAL128 = create_decimal128_context()
+_DECIMAL128.traps.update(dict.fromkeys((InvalidOperation, Inexact), True))
 _PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
@@ -32,7 +35,7 @@ _READERS: dict[tuple[str, type], Callable[[Any], Any]] = {
     ("uuid", str): UUID,
     ("binary", str): lambda text: base64.b64decode(text, validate=True),
     ("long", int): lambda number: Int64(number) if -(2**63) <= number < 2**63 else number,
-    **{("decimal", kind): lambda given: Decimal128(str(given)).to_decimal() for kind in (str, int, float)},
+    **{("decimal", kind): lambda given: _DECIMAL128.create_decimal(str(given)) for kind in (str, int, float)},
 }
 
 
@@ -62,7 +65,7 @@ def _types_in(value: Any) -> Any:
 
 
 def with_field_types(value: Any, types: Any) -> Any:
-    """Give decoded JSON its types, in place. A part that they do not fit stays as it is."""
+    """Give decoded JSON its types, in place. A part that they do not fit, or that has them, stays as it is."""
     if type(types) is str:
         with suppress(KeyError, ValueError, ArithmeticError, InvalidId):
             return _READERS[types, type(value)](value)

@@ -9,7 +9,7 @@ from msgspec import Raw
 from headrace.engine.rules.functions import ExpressionCall
 from headrace.engine.rules.matching import RowListener
 from headrace.flows.definition import decode_outline
-from headrace.flows.expressions import ExpressionError, can_evaluate, evaluate_quickly
+from headrace.flows.expressions import ExpressionError, can_evaluate, data_for, evaluate_quickly
 from headrace.flows.triggers import trigger_of, when_of
 from headrace.flows.values import CODEC, kind_of
 from headrace.model import payloads
@@ -55,14 +55,24 @@ class FlowChange:
 
     @cached_property
     def value(self) -> dict[str, Any]:
+        return self._typed(self._decoded[0])
+
+    @cached_property
+    def _decoded(self) -> tuple[dict[str, Any], Any]:
         value: dict[str, Any] = payloads.decode(self._change)
-        types = value.pop("field_types", None) if self._types is None else payloads.decode(self._types)
+        return value, value.pop("field_types", None) if self._types is None else payloads.decode(self._types)
+
+    def _typed(self, value: dict[str, Any]) -> dict[str, Any]:
+        types = self._decoded[1]
         for image in ("row", "before") if type(types) is dict else ():
-            value[image] = with_field_types(value[image], types.get(image))
+            if image in value:
+                value[image] = with_field_types(value[image], types.get(image))
         return value
 
     @cached_property
     def input(self) -> tuple[bytes, str]:
+        if self._types is not None and bytes(self._types) == payloads.NULL:
+            return self._change, ""
         data = CODEC.encode(self.value)
         return bytes(data), payloads.types_of(data)
 
@@ -71,12 +81,14 @@ class FlowChange:
         if not can_evaluate():
             return _failed(listener, NEEDS_THE_EXTRA)
         try:
-            values = evaluate_quickly([listener.when], self.value) if here else None
-            return ExpressionCall([listener.when], *self.input) if values is None else _of_value(listener, values[0])
+            # Most answers are no, so only the fields that it reads are given their types.
+            texts = [listener.when]
+            values = evaluate_quickly(texts, self._typed(data_for(texts, self._decoded[0]))) if here else None
+            return ExpressionCall(texts, *self.input) if values is None else _of_value(listener, values[0])
         except ExpressionError as error:
             return verdict_of(listener, error)
-        except BadInput as error:
-            return _failed(listener, error.message)
+        except ValueError as error:
+            return _failed(listener, error.message if isinstance(error, BadInput) else str(error))
 
 
 def verdict_of(listener: RowListener, result: Any) -> Verdict:

@@ -188,13 +188,13 @@ class RowLanes:
             else:
                 rows, matches = rows + count, queue
             if many is None:
-                self._match(pending, matches, flows, record, message, message)
+                self._match(pending, matches, flows, own, record, message, message)
             else:
                 # A match that waits must not keep the whole batch in memory.
                 bare, envelope = replace(record, value=None), replace(message, rows=[], row=_NULL, before=_NULL)
                 envelope.existing = [] if message.existing else None
                 for position, (data, row, repeat) in enumerate(matching.batch_rows(many)):
-                    self._match(pending, matches, flows, bare, envelope, row, (position, data), repeat)
+                    self._match(pending, matches, flows, own, bare, envelope, row, (position, data), repeat)
                     if pending.full or queue.full:
                         pending = await self._send(pending)
                         await self._send_ready(queue, record.lane)
@@ -209,6 +209,7 @@ class RowLanes:
         pending: _Pending,
         queue: TriggerQueue[_Match] | None,
         flows: BatchFlows,
+        own: RowIndex,
         record: Record,
         message: RowMessage,
         row: Row | RowMessage | BadInput,
@@ -216,19 +217,18 @@ class RowLanes:
         repeat: int = 0,
     ) -> None:
         """With no queue the event has moved to the Router, and only holds back its row's dates."""
-        index, own, listeners = self.index, flows.index(message.workspace), list[RowListener]()
-        try:
-            if queue is not None and isinstance(row, BadInput):
-                raise row
-            if queue is not None and not isinstance(row, BadInput) and not _is_backfill(message):
-                listeners += index.candidates(message.worksheet, row)
-                listeners += own.candidates(message.worksheet, row)
-        except BadInput as error:
-            event = _event(record, message, within, repeat)
-            self._write_dead_letters(pending, event, failure(error.code, error.message), None)
+        listeners: list[RowListener] = []
+        worksheet = message.worksheet
         if isinstance(row, BadInput):
-            return
-        listeners += (*index.dates(message.worksheet), *own.dates(message.worksheet))
+            return self._refuse(pending, queue, _event(record, message, within, repeat), row)
+        for index in (self.index, own):
+            if worksheet in index.worksheets:
+                try:
+                    if queue is not None and message.existing is None:
+                        listeners += index.candidates(worksheet, row)
+                except BadInput as error:
+                    self._refuse(pending, queue, _event(record, message, within, repeat), error)
+                listeners += index.dates(worksheet)
         if listeners and record.headers and (only := record.headers.get(records.WORKFLOW)):
             listeners = [each for each in listeners if each.workflow.encode() == only]
         if not listeners:
@@ -270,6 +270,11 @@ class RowLanes:
                     continue
             match.is_asked = call is not None
             queue.add(message.workspace, match, record, call, size_bytes * (2 if match.date else 1))
+
+    def _refuse(self, pending: _Pending, queue: object, event: _Event, error: BadInput) -> None:
+        """An event that has moved to the Router gets its dead letter there."""
+        if queue is not None:
+            self._write_dead_letters(pending, event, failure(error.code, error.message), None)
 
     def _settle(self, pending: _Pending, match: _Match, verdict: object) -> None:
         """Act on the answer of a match's `when`."""
