@@ -2,9 +2,10 @@
 
 import asyncio
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import httpcore
 import httpx
@@ -17,6 +18,8 @@ from headrace.fleet.flows.http.scrubbing import Scrubber
 from headrace.model.encrypted import NO_KEY, is_encrypted
 from headrace.model.secrets import may_go_to
 from headrace.store.secrets import Secrets, StoredSecret
+
+T = TypeVar("T")
 
 REDIRECTS = 5
 _REDIRECTING = (301, 302, 303, 307, 308)
@@ -76,10 +79,7 @@ class Exchange:
                 raise HttpError(f"there was no whole answer within {seconds:g} s") from None
             except (httpcore.NetworkError, httpcore.ProtocolError, httpx.TransportError, OSError) as error:
                 raise _explained(error) from None
-            if not self._scrub.is_slow_on(answer.size):
-                return answer, answer.value(self._scrub)
-            async with self._scrubbing:
-                return answer, await asyncio.to_thread(answer.value, self._scrub)
+            return answer, await self._scrubbed(partial(answer.value, self._scrub), answer.size)
 
     def judge(self, answer: Answer, text: str, now_ms: int) -> None:
         """Raises if the status is a failure. `text` has been scrubbed."""
@@ -99,6 +99,15 @@ class Exchange:
         message = f"{self._about}: {error}" if self._about else str(error)
         return HttpBusy(message, error.seconds) if isinstance(error, HttpBusy) else type(error)(message)
 
+    async def _scrubbed(self, work: Callable[[], T], characters: int) -> T:
+        if not self._scrub.is_slow_on(characters):
+            return work()
+        await self._scrubbing.acquire()
+        thread = asyncio.get_running_loop().run_in_executor(None, work)
+        # The turn lasts as long as the thread works, even if the step has given up.
+        thread.add_done_callback(lambda _: self._scrubbing.release())
+        return await asyncio.shield(thread)
+
     async def _follow(self, send: Send, request: httpx.Request) -> Answer:
         first = self._about = f"{method_of(self._options)} {request.url.netloc.decode()}"
         for _ in range(REDIRECTS + 1):
@@ -110,9 +119,7 @@ class Exchange:
                     return answer._replace(body=await read_body(response, answer.header("content-encoding")))
             finally:
                 await response.aclose()
-            async with self._scrubbing:
-                is_slow = self._scrub.is_slow_on(len(location))
-                scrubbed = await asyncio.to_thread(self._scrub, location) if is_slow else self._scrub(location)
+            scrubbed = await self._scrubbed(partial(self._scrub, location), len(location))
             request = self._requests.redirected(request, answer.status, location, echoes=scrubbed != location)
             self._about = f"{first}, redirected to {request.url.netloc.decode()}"
         raise HttpRefused(f"it has redirected more than {REDIRECTS} times")
