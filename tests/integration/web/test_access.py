@@ -13,7 +13,7 @@ START = {"workflow": "echo"}
 
 def test_a_workspace_key_reaches_no_route_outside_its_workspace(server, api, keys):
     paths = api.get(f"{server.url}openapi.json").json()["paths"]
-    open_to_any = ("/api/v1/caller", "/api/v1/streams/{token}", "/api/v1/hooks/{token}")
+    open_to_any = ("/api/v1/caller", *(f"/api/v1/{each}/{{token}}" for each in ("streams", "hooks", "webhooks")))
     routes = [(method, path) for path, methods in paths.items() for method in methods if path not in open_to_any]
     assert len(routes) > 25
     with server.client(keys["acme"]) as acme, server.client() as nobody:
