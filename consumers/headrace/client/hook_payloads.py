@@ -87,14 +87,14 @@ def _readings(body: bytes, content_type: str, schema: str) -> Iterator[bytes]:
         if (data := _json_or_none(body)) is not None:
             yield data
         try:
-            yield payloads.encode(body.decode(), _WHAT)
+            yield payloads.encode(body.decode(), "the body, as JSON,")
         except UnicodeDecodeError:
             yield payloads.NULL
 
 
 def _json(body: bytes) -> bytes:
     data = body.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n")
-    payloads.check_limits(data, _WHAT)
+    payloads.check_limits(data, "the body")
     try:
         payloads.decode(data)
     except UnicodeDecodeError:

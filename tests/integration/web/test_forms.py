@@ -184,6 +184,7 @@ def test_a_webhook_takes_json_forms_and_text(site):
     assert result(content=b"x" * 900_001)["status"] == 413
     assert site.anyone.post(url, content=b"{", headers={"content-type": "application/json"}).status_code == 400
     assert site.anyone.get(url).status_code == 200
+    assert site.anyone.put(url).headers["allow"] == "GET, HEAD, OPTIONS, POST"
     assert site.client.runs.count(workflow="echo", **ACME) == 5
     assert not stored(site, url[-32:]) and url[-32:] not in site.server.process.log + site.worker.log
 
