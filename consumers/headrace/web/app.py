@@ -97,7 +97,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     response = explain(error)
     if response.status_code == 405 and request.scope["path"].startswith(API):
         # The framework names only the first route's methods.
-        inner = {**request.scope, "path": request.scope["path"].removeprefix(API)}
+        inner = {"type": "http", "method": request.method, "path": request.scope["path"].removeprefix(API)}
         declared = (route for subject in _SUBJECTS for route in subject.routes.router.routes)
         matching = (route for route in declared if route.matches(inner)[0] is not Match.NONE)
         response.headers["allow"] = ", ".join(sorted({m for route in matching for m in getattr(route, "methods", ())}))
