@@ -60,7 +60,7 @@ def run(results: Results, workspaces: int, events: int) -> None:
 
 
 def _flows_of(number: int) -> list[dict[str, Any]]:
-    """No two workspaces have a trigger in common, so nothing that is cached for one serves another."""
+    """Each workspace has its own `when`s and one field of its own, so no outline or compiled `when` is shared."""
     triggers = [
         {"events": ["updated"], "fields": ["stage"], "when": f'row.stage == "won" && row.amount > {number / 100}'},
         {"events": ["updated"], "fields": ["c0", f"custom{number}"]},

@@ -8,6 +8,7 @@ from pymongo import MongoClient
 
 import headrace
 from tests.integration.test_watcher import Watcher
+from tests.support.own_mongo import own_replica_set
 from tests.support.processes import changed
 from tests.support.waiting import wait_for
 
@@ -101,6 +102,32 @@ def test_a_date_fires_for_a_row_that_was_there_before_its_flow(crm, client):
     client.flows.publish(REMIND, workspace="early")
     assert wait_for(lambda: crm.tasks.find_one(id).get("reminded")) == due
     assert datetime.now(UTC) >= due - timedelta(days=1)
+
+
+@pytest.fixture
+def impatient_source(tmp_path):
+    """By default MongoDB holds a dead worker's transaction for a minute."""
+    with own_replica_set(tmp_path, "--setParameter=transactionLifetimeLimitSeconds=3") as uri:
+        yield uri
+
+
+@pytest.mark.slow
+def test_writes_take_effect_once_though_their_worker_is_killed_again_and_again(settings, fleet, impatient_source):
+    flows = {"source_uri": impatient_source, "worksheets": {"counts": {"workspace_field": "tenant"}}}
+    count = {"upsert_row": {"worksheet": "counts", "where": {"name": "${{ run.id }}"}, "add": {"n": 1}}}
+    loop = {"id": "all", "for_each": {"items": list(range(40)), "steps": [count]}}
+    flow = {"name": "count", "steps": [loop], "result": "${{ steps.all.map(row, row.n) }}"}
+    worker = fleet.start("--flows-only", flows=flows, partitions=1, restart=True, delivery={"dead_after_seconds": 2})
+    with headrace.Client(**settings.model_dump(exclude_unset=True)) as client, MongoClient(impatient_source) as mongo:
+        counts = mongo[settings.mongo.database].counts
+        for workspace in "abcdefgh":
+            client.flows.publish(flow, workspace=workspace)
+        runs = [client.start("count", workspace=workspace) for workspace in "abcdefgh"]
+        for reached in (5, 15, 25):
+            wait_for(lambda least=reached: counts.find_one({"n": {"$gte": least}}), 90, interval=0.01)
+            worker.kill()
+        assert [run.result(timeout=180) for run in runs] == [list(range(1, 41))] * 8
+        assert counts.distinct("n") == [40]
 
 
 @pytest.mark.parametrize(

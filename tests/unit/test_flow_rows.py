@@ -10,9 +10,12 @@ from bson import Int64, ObjectId
 from prometheus_client import generate_latest
 
 import headrace
+from headrace.engine.rules.flow_rows import FlowChange
+from headrace.engine.rules.matching import RowListener
 from headrace.fleet.isolation.sandbox import LocalSandbox
 from headrace.fleet.triggers import flow_index
-from headrace.model.field_types import with_field_types
+from headrace.model import payloads
+from headrace.model.field_types import field_types, with_field_types
 from headrace.model.settings import load_settings
 from headrace.store import schema
 from headrace.testing import Kit
@@ -179,6 +182,17 @@ def test_a_when_that_errs_is_never_true_and_harms_no_other_flow(kit, wrap, when,
         letter
     )
     assert f"headrace_flow_trigger_fields_missing_total {int(not letter)}" in metrics(kit)
+
+
+@pytest.mark.parametrize("rest", ["", " && row.none", " && false || true", " && false ? false : true", " == false"])
+@pytest.mark.parametrize("text", ['"won"', "'lost'", r'"w\x6fn"', '"""won"""', f'"{ID}"'])
+def test_the_short_way_to_a_no_agrees_with_cel(text, rest):
+    for stage in ("won", "", None, 1, ["won"], ID, NOW, Decimal(1)):
+        row, when = {"deal": {"stage": stage}}, f"row.deal.stage == {text}{rest}"
+        types = field_types(row, None, 0)
+        change = FlowChange(payloads.encode({"row": row}, "it"), types)
+        answers = [change.ask(RowListener("flow", 0, None, (), when=each), here=True) for each in (when, f"({when})")]
+        assert answers[0] == answers[1], (when, stage)
 
 
 def test_a_when_goes_to_the_sandbox_if_it_may_be_slow_or_its_workspace_has_had_its_time(kit, monkeypatch):

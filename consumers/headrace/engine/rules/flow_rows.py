@@ -1,9 +1,11 @@
 """Row events as flows see them: their triggers, `when`, and an input that has the rows' types."""
 
+import re
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from headrace.engine.rules.functions import ExpressionCall
@@ -29,6 +31,8 @@ class Lacking(str):
         return False
 
 
+# Such as `row.stage == "won" && ...`, with nothing after it that could make a false beginning true.
+_NEEDS_TEXT = re.compile(r"""((?:row|before|event)(?:\.\w+)*) *== *(["'])([^"'\\]*)\2(?:\s*&&[^|?]*)?""", re.ASCII)
 Verdict = bool | Lacking | Failure
 
 
@@ -38,11 +42,18 @@ def listeners_of(name: str, outline: bytes, disabled: bool, dates_since: int) ->
     read, listeners, dates = decode_outline(outline), [], count()
     for position, (kind, options) in enumerate(read.triggers):
         if kind == "row_date" or (kind == "row" and not disabled):
-            trigger = trigger_of(kind, options)
-            assert isinstance(trigger, OnRow | OnRowDate)
+            trigger = _trigger(kind, msgspec.json.encode(options | {"when": None}))
             date = f"{dates_since}/{next(dates)}" if kind == "row_date" else ""
             listeners.append(RowListener(name, position, trigger, (), read.has_lock, date, True, when_of(options)))
     return tuple(listeners)
+
+
+@lru_cache(maxsize=1000)
+def _trigger(kind: str, options: bytes) -> OnRow | OnRowDate:
+    """Workspaces' triggers mostly differ in their `when` alone, and share the rest."""
+    trigger = trigger_of(kind, msgspec.json.decode(options))
+    assert isinstance(trigger, OnRow | OnRowDate)
+    return trigger
 
 
 class FlowChange:
@@ -81,6 +92,8 @@ class FlowChange:
         if not can_evaluate():
             return _failed(listener, NEEDS_THE_EXTRA)
         try:
+            if self._has_other_text(listener.when):
+                return False
             # Most answers are no, so only the fields that it reads are given their types.
             texts = [listener.when]
             values = evaluate_quickly(texts, self._typed(data_for(texts, self._decoded[0]))) if here else None
@@ -89,6 +102,17 @@ class FlowChange:
             return verdict_of(listener, error)
         except ValueError as error:
             return _failed(listener, error.message if isinstance(error, BadInput) else str(error))
+
+    def _has_other_text(self, when: str) -> bool:
+        """The usual reason for a no, found with no need to compile anything. In CEL, false && an error is false."""
+        if (needed := _NEEDS_TEXT.fullmatch(when)) is None:
+            return False
+        value: Any
+        value, types = self._decoded
+        for name in needed[1].split("."):
+            value = value.get(name) if type(value) is dict else None
+            types = types.get(name) if type(types) is dict else None
+        return type(value) is str and types is None and value != needed[3]
 
 
 def verdict_of(listener: RowListener, result: Any) -> Verdict:
