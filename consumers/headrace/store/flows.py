@@ -1,6 +1,6 @@
 """Published flows: their versions, which never change, and the entries that say which is in force."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct, field
 
@@ -103,8 +103,13 @@ class Flows:
         return decode(FLOW_VERSIONS, found[0], StoredVersion) if found else None
 
     async def document(self, version: FlowVersion) -> bytes | None:
-        found = await self._database.find(FLOW_VERSIONS, {"_id": _id_of(version)}, fields=("document",))
-        return data if found and isinstance(data := found[0].get("document"), bytes) else None
+        return (await self.documents([version]))[0]
+
+    async def documents(self, versions: Sequence[FlowVersion]) -> list[bytes | None]:
+        ids = list(map(_id_of, versions))
+        found = await self._database.find(FLOW_VERSIONS, {"_id": {"$in": ids}}, fields=("document",))
+        read = {each["_id"]: data for each in found if isinstance(data := each.get("document"), bytes)}
+        return list(map(read.get, ids))
 
     async def versions(self, newest: FlowVersion, limit: int) -> list[StoredVersion]:
         """That version and those before it, newest first, without their documents and texts."""

@@ -32,7 +32,7 @@ from headrace.model.large_values import Reference
 from headrace.model.letters import Unread
 from headrace.model.logs import log, report_failure
 from headrace.model.runs import FINISHED, Head, Parked, Status, Unclaim, failure, scoped
-from headrace.plumbing.batching import Batcher
+from headrace.plumbing.batching import BatchedEach, Batcher
 from headrace.sdk.catalog import Catalog
 from headrace.store.database import WriteRefused
 from headrace.store.journal import Draft
@@ -70,6 +70,7 @@ class OwnedRuns:
         self.unattended = unattended
         self.parker = parker
         self._store = store
+        self._flows = BatchedEach(env.tasks, store.flows.documents, max_items=100)
         self._catalog = catalog
         self._policy = policy
         self._resumes = resumes
@@ -200,7 +201,11 @@ class OwnedRuns:
 
     async def _load(self, run: ActiveRun, reference: Reference | FlowVersion) -> None:
         try:
-            data = await self._store.load(run.head.key, reference)
+            data = await (
+                self._flows(reference)
+                if isinstance(reference, FlowVersion)
+                else self._store.load(run.head.key, reference)
+            )
         except KeyMissing:
             run.loaded(None, encrypted=True)
         else:
