@@ -27,7 +27,7 @@ Arrival = tuple[float, str]
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--waiting", type=int, default=10_000)
     parser.add_argument("--seconds", type=int, default=30, help="how long the backlog is served for")
-    parser.add_argument("--runs", type=int, default=10_000, help="in each sample of the cost")
+    parser.add_argument("--runs", type=int, default=6000, help="in each sample of the cost")
 
 
 def run(results: Results, waiting: int, seconds: int, runs: int) -> None:
@@ -36,7 +36,7 @@ def run(results: Results, waiting: int, seconds: int, runs: int) -> None:
         replicas = [stack.enter_context(worker(APP, space, environment=environment)) for _ in range(_REPLICAS)]
         client = stack.enter_context(headrace.Client(**space.settings))
         cost = _cost(space, client, replicas, runs)
-        backlog = _backlog(space, client, replicas[0], arrivals, waiting, seconds)
+        backlog = _backlog(space, client, arrivals, waiting, seconds)
     print(f"{_REPLICAS} replicas, a limit of {RATE}/s, and {backlog['waiting']:,} steps waiting at first:")
     print(f"  the fullest second held {backlog['fullest_second']} requests (target at most {RATE})")
     print(f"  {backlog['used']:.1%} of the limit was used (target 90%)")
@@ -69,16 +69,17 @@ def _cost(space: Namespace, client: headrace.Client, replicas: Sequence[Child], 
 
 
 def _backlog(
-    space: Namespace, client: headrace.Client, replica: Child, arrivals: list[Arrival], waiting: int, seconds: int
+    space: Namespace, client: headrace.Client, arrivals: list[Arrival], waiting: int, seconds: int
 ) -> dict[str, Any]:
     """The fullest second is of the whole time. Use is measured from when all the steps have been queued."""
     started = 0
     while (queued := space.database.step_tickets.estimated_document_count()) < waiting:
         started += len(client.start_many("gateway", [None] * (waiting - queued + 3 * RATE), workspace="loud"))
-        replica.wait_until(
-            lambda: space.count("gateway", "WAITING") + len(arrivals) >= started - 2 * RATE,  # noqa: B023
-            _PATIENCE_SECONDS,
-        )
+        deadline = time.time() + _PATIENCE_SECONDS
+        while (taken := space.database.step_tickets.estimated_document_count() + len(arrivals)) < started - RATE:
+            if time.time() > deadline:
+                raise BenchmarkError(f"only {taken:,} of {started:,} steps were queued or served")
+            time.sleep(0.25)
     began, quiet = time.time(), list[tuple[float, float]]()
     while time.time() < began + seconds:
         workspace = f"quiet-{len(quiet)}"

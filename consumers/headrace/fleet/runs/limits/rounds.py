@@ -8,6 +8,7 @@ import asyncio
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,9 +20,11 @@ from headrace.fleet.runs.limits.queues import Queues
 from headrace.model.errors import Code
 from headrace.model.runs import STORED_FORMAT, Failure
 from headrace.model.step_limits import Division, Share, StepTicket, Terms
+from headrace.store.schema import grouped
 
 _POLL_MS, _LONGEST_POLL_MS, _REPORT_MS = 40, 500, 150
 _SILENT_MS = 1000
+_BEHIND_PER_ROUND = 200
 _FULL = Failure(Code.LIMIT_EXCEEDED.value, "The workspace has `max_waiting_steps` steps that wait for a limit already")
 
 
@@ -50,6 +53,8 @@ class Round:
         self._line: list[StepTicket] = []
         # Whether the queue may have tickets that are not in the line.
         self._has_more = False
+        # Whether some waiters are left for the next round.
+        self._is_partial = False
         # How much of the line has no gaps, and the spare permits that this worker's share was counted with.
         self._sure = self._spare = 0
 
@@ -104,7 +109,7 @@ class Round:
                 waiter.sleep()
         for id in filter(self._still_waits, self._waiters):
             self._waiters[id].note_queued()
-        has_far = any(self._still_waits(each.id) for each in line[len(near) :])
+        has_far = self._is_partial or any(self._still_waits(each.id) for each in line[len(near) :])
         return Outcome(now if has_far else self._next_look(outlook, now), to_call, absent)
 
     def _still_waits(self, ticket_id: str) -> bool:
@@ -144,6 +149,9 @@ class Round:
             last = _place(front[-1]) if self._has_more else None
             front = [each for each in front if each.id not in served or each.id in waiters]
         self._mine = {each.id: each for each in front if each.id in waiters}
+        if division.queued and len(waiters) > len(self._mine) + _BEHIND_PER_ROUND:
+            waiters = self._waiters = {id: waiters[id] for id in (*self._mine, *self._some_behind())}
+            self._is_partial = True
         if unseen := [id for id, each in waiters.items() if each.may_have_ticket and id not in self._mine]:
             found = await queues.get(unseen)
             self._mine |= {id: found[id] for id in unseen if id in found}
@@ -158,6 +166,11 @@ class Round:
         self._line = sorted({each.id: each for each in (*front, *mine, *self._new.values())}.values(), key=_place)
         # Behind the last ticket that was read, the line has gaps.
         self._sure = len(self._line) if last is None else sum(_place(each) <= last for each in self._line)
+
+    def _some_behind(self) -> list[str]:
+        """Some of each workspace's waiters that are not at the front. A long round would lose every race to write."""
+        behind = grouped((each.head.workspace, id) for id, each in self._waiters.items() if id not in self._mine)
+        return list(islice(filter(None, chain.from_iterable(zip_longest(*behind.values()))), _BEHIND_PER_ROUND))
 
     async def _renew_tickets(
         self, division: Division, near: set[str], served: dict[str, int], now: int
