@@ -117,3 +117,13 @@ async def narrate(text: str) -> str:
 @app.workflow
 async def narrating(ctx: headrace.Context, text: str) -> int:
     return len(await ctx.step(narrate, text))
+
+
+@app.step(limit=headrace.Limit("daily", rate="1/d", per="workspace"))
+async def once_a_day(text: str) -> str:
+    return text
+
+
+@app.workflow
+async def limited(ctx: headrace.Context, text: str) -> list[str]:
+    return [await ctx.step(once_a_day, text) for _ in range(2)]

@@ -208,6 +208,7 @@ def fill(kit, workspace):
     client.schedules.set("quick", headrace.Cron("0 3 * * *", input=MARKER, workspace=workspace))
     client.workflows.pause("middle", workspace=workspace)
     client.start(apps.middle, MARKER, workspace=workspace)
+    client.start(apps.limited, MARKER, workspace=workspace)
     client.start(apps.narrating, MARKER, workspace=workspace).result()
     client.flows.publish({"name": "leaf", "trigger": {"webhook": {}}, "steps": []}, workspace=workspace)
     client.flows.publish({"name": "root", "steps": [{"flow": {"name": "leaf"}}]}, workspace=workspace)
