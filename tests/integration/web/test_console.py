@@ -23,7 +23,7 @@ def test_signing_in_and_signalling_take_only_a_keyboard(page, console, api, keys
         page.keyboard.press("Enter")
         expect(console.main).to_contain_text(outcome)
     links = page.get_by_role("navigation").get_by_role("link")
-    expect(links).to_have_text(["Runs", "Workflows", "Workspaces", "Locks"])
+    expect(links).to_have_text(["Runs", "Workflows", "Flows", "Workspaces", "Locks"])
     expect(console.span("charge")).to_contain_text("2 attempts")
     expect(console.span("charge").locator(".bar")).to_have_count(2)
     expect(console.card("Children")).to_contain_text("reserve")

@@ -41,7 +41,7 @@ function outcome(span) {
     attempts,
     span.status === "running" && (span.progress ?? null) !== null && brief("Progress", span, "progress"),
     gave && brief("Result", span, "result"),
-    ["signal", "update", "callback"].includes(span.kind) && brief("Payload", span, "payload"),
+    ["signal", "update", "callback", "answer"].includes(span.kind) && brief("Payload", span, "payload"),
     span.error && fault(span.status === "refused" ? "Refused" : "Failed", span.error),
   ].flat().filter(Boolean);
 }
@@ -56,14 +56,14 @@ function state({ kind, call, status, reused, detached }) {
   if (reused) return "reused";
   if (detached) return "detached";
   if (status === "unread") return "not awaited";
-  if (status === "completed" && ["signal", "callback"].includes(kind)) return "received";
+  if (status === "completed" && ["signal", "callback", "answer"].includes(kind)) return "received";
   // An event has no outcome of its own.
   return (call || !["completed", "failed"].includes(status)) && status;
 }
 
 function about(span) {
   const attempts = span.attempts > 1 && (span.status === "running" ? `attempt ${span.attempts}` : `${span.attempts} attempts`);
-  return [!["queued", "fork"].includes(span.kind) && span.kind, state(span), attempts, span.until && `due ${relative(span.until)}`].filter(Boolean).join(" · ");
+  return [!["queued", "fork"].includes(span.kind) && span.kind, state(span), span.by && `by ${span.by}`, attempts, span.until && `due ${relative(span.until)}`].filter(Boolean).join(" · ");
 }
 
 export function timeline(run, recorded) {

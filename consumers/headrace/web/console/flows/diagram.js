@@ -70,7 +70,7 @@ function gist(step, kind) {
 }
 
 function rules({ retry, timeout, continue_on_error }) {
-  const attempts = retry && (retry.max_attempts ? words(retry.max_attempts, "attempts") : "retried");
+  const attempts = retry && (retry.max_attempts ? words("up to", retry.max_attempts, "attempts") : "with retries");
   return [attempts, timeout && words("within", timeout), continue_on_error && "goes on after an error"].filter(Boolean).join(" · ");
 }
 

@@ -17,7 +17,7 @@ const BOXES = {
 /** `draft()` resolves to its `text` and `document`. `show(trial)` is called with each result. */
 export function trialForm(workspace, { draft, show, onchange }) {
   const boxes = Object.fromEntries(Object.keys(BOXES).map((name) => [name, jsonBox(name, { rows: name === "errors" ? 1 : 5 })]));
-  const outcome = el("div.stack.outcome", { "aria-live": "polite" });
+  const outcome = el("div.stack", { "aria-live": "polite" });
   const run = el("button.primary", "Try it");
   const say = (...content) => outcome.replaceChildren(...el("div", content).childNodes);
 

@@ -149,7 +149,7 @@ function editor(workspace, name, flow, signal) {
   const actions = [action("Discard", { title: "Discard the draft?", danger: true, plan: discard }), publishAction(workspace, checkNow, published)];
   const back = flow && [" / ", ui.link(name, "flow", { workspace, name })];
   const writing = el("div.stack", ui.card("Text", saved, box.node, verdict, offers), ui.card("Trial", "Nothing outside is reached or changed", trial.form));
-  return [ui.heading(name ? `Edit ${name}` : "New flow", [trail(workspace), back], actions), warnings, el("div.columns.uneven.editor", writing, drawing)];
+  return [ui.heading(name ? `Edit ${name}` : "New flow", [trail(workspace), back], actions), warnings, el("div.columns.from-top", writing, drawing)];
 }
 
 function verdictOf({ mistakes, trouble }, goTo) {

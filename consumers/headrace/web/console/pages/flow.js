@@ -38,7 +38,7 @@ export function flow({ parameters, caller, signal }) {
       other && changes(other.shown, shown),
       ui.facts({ "Version in force": flow.version, "Started by": triggersOf(flow), Changed: ui.when(flow.changed) }),
       webhook && webhookCard(flow, webhook),
-      el("div.columns.uneven", ui.card("Diagram", `Version ${shown.version}`, diagram(shown.document)), el("div.stack", textCard(shown), versionsCard(flow, versions.items))),
+      el("div.columns.from-top", ui.card("Diagram", `Version ${shown.version}`, diagram(shown.document)), el("div.stack", textCard(shown), versionsCard(flow, versions.items))),
       runs.items.length > 0 && ui.card("Latest runs", ui.link("All its runs", "runs", { workspace, workflow: name }), runsTable(runs.items, { workspace })),
     ];
   }

@@ -14,21 +14,25 @@ function formLink({ url, title }) {
   return /^https?:$/.test(address?.protocol) && el("div.actions", el("a.button", attributes, "Open"));
 }
 
-export function forms({ parameters, caller, signal }) {
-  const [workspace, { assignee, cursor }] = [workspaceOf(parameters, caller), parameters];
+export function formsTable(workspace, forms, withRuns = true) {
   const columns = [
     ["Form", (form) => [form.title, el("small", form.flow)]],
     ["Assignee", (form) => form.assignee && ui.link(named(form.assignee), "forms", { workspace, assignee: form.assignee }), "name"],
     ["Opened", (form) => ui.when(form.opened)],
     ["Expires", (form) => ui.when(form.expires)],
-    ["Run", (form) => ui.runLink(workspace, form.run_id), "wide"],
+    withRuns && ["Run", (form) => ui.runLink(workspace, form.run_id), "wide"],
     ["Actions", formLink, "controls wide"],
   ];
+  return ui.table(columns.filter(Boolean), forms, (form) => form.id);
+}
+
+export function forms({ parameters, caller, signal }) {
+  const [workspace, { assignee, cursor }] = [workspaceOf(parameters, caller), parameters];
 
   async function load() {
     const page = await get(within(workspace, "/forms"), { assignee, cursor });
     const nothing = assignee ? ui.noMatch("forms", "forms", page) : ui.empty("No form is open", "One appears here while a run waits for its answer.");
-    const list = page.items.length ? ui.table(columns, page.items, (form) => form.id) : nothing;
+    const list = page.items.length ? formsTable(workspace, page.items) : nothing;
     return [ui.card(null, null, list), ui.pager("forms", parameters, page.cursor)];
   }
 

@@ -1,6 +1,6 @@
 // One run: why it waits or failed, its timeline, its values and the runs related to it.
 
-import { get } from "../api.js";
+import { get, within } from "../api.js";
 import { pathCard } from "../flows/path.js";
 import { count, duration, named, plural, relative, secondsBetween } from "../format.js";
 import { hooksCard } from "../hooks.js";
@@ -10,6 +10,7 @@ import { briefly, downloadAction, runActions, runPath } from "../run-actions.js"
 import { streamsCard } from "../streams.js";
 import { tagLinks } from "../tags.js";
 import { brief, timeline } from "../timeline.js";
+import { formsTable } from "./forms.js";
 import { runsTable } from "./runs.js";
 
 const { el } = ui;
@@ -37,7 +38,7 @@ export function run({ parameters, caller, signal }) {
     names = written.streams;
     // The run that takes a merged start's place may not be stored yet, or may have been deleted.
     const successor = run.merged_into && (await briefly({ workspace, run_id: run.merged_into }).catch(() => null));
-    const hasSteps = !run.merged_into;
+    const forms = run.is_flow && !run.ended && caller.manage && (await get(within(workspace, "/forms"), { run_id: id }).catch(() => null));
     const trail = [
       ui.link("Runs", "runs"),
       " / ",
@@ -53,8 +54,9 @@ export function run({ parameters, caller, signal }) {
       facts(run, caller),
       streams(names),
       !run.ended && hooksCard(target, hooks),
+      forms?.items?.length > 0 && ui.card("Open forms", forms.cursor && "The oldest of more", formsTable(workspace, forms.items, false)),
       run.is_flow && !run.merged_into && path(run, history.spans),
-      hasSteps && ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
+      !run.merged_into && ui.card("Timeline", history.truncated && "Only the end of a longer history", history.trouble ?? timeline(run, history.spans)),
       history.children.length > 0 && ui.card("Children", null, runsTable(history.children, { workspace })),
       history.unread.length > 0 && unread(history),
       el(
@@ -118,7 +120,7 @@ function unread({ unread, more_unread }) {
   const columns = [
     ["Name", (mail) => named(mail.name)],
     ["Kind", (mail) => mail.kind],
-    ["Payload", (mail) => ["signal", "update", "callback"].includes(mail.kind) && brief(null, mail, "payload"), "wide"],
+    ["Payload", (mail) => ["signal", "update", "callback", "answer"].includes(mail.kind) && brief(null, mail, "payload"), "wide"],
     ["Id", (mail) => mail.id, "wide"],
   ];
   return ui.card("Unread mail", more_unread && "The first of more", ui.table(columns, unread, (mail) => mail.id));
