@@ -164,7 +164,11 @@ class Here:
 
 @pytest.fixture
 def kit():
-    with Kit(offering.app, public_url="https://headrace.example") as kit:
+    with Kit(
+        offering.app,
+        public_url="https://headrace.example",
+        flows={"worksheets": {"deals": {"workspace_field": "tenant"}}},
+    ) as kit:
         yield kit
 
 
@@ -254,3 +258,12 @@ def test_the_command_tries_a_file_with_no_services(tmp_path):
     done = run_cli("flows", "try", file, "--input", '{"amount": 5}', "--step", 'invoice={"json": {"number": 21}}')
     assert done.stdout.splitlines()[1].split()[:4] == ["review", "form", "1", "skipped"]
     assert done.stdout.endswith("COMPLETED: 42\n")
+
+
+def test_the_path_shows_the_rows_that_steps_gave(kit):
+    create = {"worksheet": "deals", "set": {"amount": "${{ decimal('9.50') }}"}}
+    update = {"worksheet": "deals", "id": "${{ steps.made._id }}", "add": {"amount": 1}}
+    path = path_of(kit, start(kit, [{"id": "made", "create_row": create}, {"id": "more", "update_row": update}]))
+    made, more = (visits(path, label)[0] for label in ("made", "more"))
+    assert more["arguments"]["value"]["id"] == made["result"]["value"]["_id"]
+    assert more["result"]["value"]["amount"] == "10.50"
