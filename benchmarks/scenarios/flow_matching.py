@@ -39,12 +39,11 @@ def run(results: Results, workspaces: int, events: int) -> None:
     seconds = cpu_seconds = peak_mb = 0.0
     with services() as on, namespace(on) as space, worker("--flows-only", space, environment=environment) as child:
         _publish(space, workspaces)
-        producer = Producer({"bootstrap.servers": on.addresses.bootstrap_servers, "linger.ms": 5})
         # Nothing is warmed up: the first round includes reading every workspace's flows.
         for first in range(0, events, _ROUND):
             numbers, meter = range(first, min(first + _ROUND, events)), Meter({"worker": [child.pid]})
             with frozen([child.pid]):
-                _send(producer, space, numbers, workspaces)
+                _send(space, numbers, workspaces)
                 meter.__enter__()
             peak_mb = max(peak_mb, _wait_for_matches(space, numbers.stop, psutil.Process(child.pid)))
             meter.__exit__()
@@ -99,8 +98,9 @@ def _publish(space: Namespace, workspaces: int) -> None:
         database.flows.insert_many(entries)
 
 
-def _send(producer: Producer, space: Namespace, numbers: Iterable[int], workspaces: int) -> None:
+def _send(space: Namespace, numbers: Iterable[int], workspaces: int) -> None:
     """One edit in ten changes the watched field, and so is put to a `when`. One in a hundred passes it."""
+    producer = Producer({"bootstrap.servers": space.addresses.bootstrap_servers, "linger.ms": 5})
     for number in numbers:
         edit = {"c5": str(number)} if number % 10 else {"stage": "lost" if number % _MATCH_EVERY else "won"}
         workspace = f"w{zlib.crc32(b'%d' % number) % workspaces}"

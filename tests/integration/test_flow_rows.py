@@ -96,6 +96,7 @@ def test_a_flows_writes_keep_their_types_and_trigger_other_flows_but_not_itself(
     assert len(results(client, "invoice", 2)) == 2
 
 
+@pytest.mark.slow
 def test_a_date_fires_for_a_row_that_was_there_before_its_flow(crm, client):
     due = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1, seconds=4)
     id = crm.tasks.insert_one({"org": {"id": "early"}, "due": due}).inserted_id
