@@ -80,6 +80,8 @@ VALUES = {
     "09:00": "09:00",
     "True": True,
     "~": None,
+    "!!str 5": "5",
+    "a # 1 is a comment": "a",
 }
 
 
@@ -107,11 +109,15 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ),
         ("name: a\nsteps:\n  - if: !true\n    set: 1\n", "line 3: steps[0].if: YAML takes a leading ! for a tag"),
         ("name: é\nsteps: []".encode("utf-16"), "save the file as UTF-8"),
-        ("name: a\n---\nname: b\n", "line 1: not valid YAML"),
+        ("name: a\n---\nname: b\n", "line 2: a file holds one flow"),
         ("# nothing\n", "the flow is empty"),
         ("flow.yaml", "this must be a flow, with a `name` and `steps`, not text"),
         ("name: greet\nsteps: []", "the app has a workflow named `greet`"),
-        (BOMB, "with its aliases the flow is too large"),
+        (BOMB, "too large; it may hold 10,000 values, with its aliases expanded"),
+        ("```yaml\nname: a\n```", "line 1: this is Markdown"),
+        ("name:\xa0a\nsteps: []", "line 1: this has a no-break space"),
+        ("name: a\nlock:\n\xa0\xa0key: a\nsteps: []", "line 3: this has a no-break space"),
+        ('{"name": "a"\n"steps": []}', "line 2: not valid JSON"),
         ("a: &a [*a]", "levels deep"),
         ("[" * 30_000, "levels deep"),
         ("#" * 64_001, "over 64,000 bytes"),
@@ -123,6 +129,74 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(source, words):
     assert words in "\n".join(mistakes(source))
+
+
+ROW = "\ntrigger: {row: {worksheet: deals}}"
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        ("if: ! input.done\n    set: 1", "a leading ! for a tag"),
+        ("if: &a ! input.done\n    set: 1", "a leading ! for a tag"),
+        ("set: Order #${{ input.number }}", "all after ` #` for a comment"),
+        ("set: Order #17", "all after ` #` for a comment"),
+        ("set: Dear {{ input.name }}", "only text; write ${{ input.name }}"),
+        ("set: [Dear, '${input.name}']", "only text; write ${{ input.name }}"),
+        ("get_row: {worksheet: deals, id: input.deal}", "only text; write ${{ input.deal }}"),
+        ("set: 1\nlock: {key: input.deal}", "only text; write ${{ input.deal }}"),
+        ("{id: a, set: 1}\nresult: steps.a", "only text; write ${{ steps.a }}"),
+        ("set: input.row.name" + ROW, "only text; write ${{ input.row.name }}"),
+        ("set: {'${{ input.key }}': 1}", "a key is never computed"),
+        ("form: {title: t, fields: {a: {type: text, label: '${{ input.a }}'}}}", "a field is fixed"),
+        ("{id: a, http: {url: 'https://example.com'}}\nresult: ${{ steps.a.body }}", "are headers, json, status, text"),
+        ("{id: a, form: {title: t, fields: {good: {type: text}}}}\nresult: ${{ steps.a.god }}", "did you mean good?"),
+        ("{id: a, set: 1}\nresult: ${{ errors.a.mesage }}", "did you mean message?"),
+        ("set: ${{ input.amount }}" + ROW, "`input` has no field named `amount`"),
+        ("set: ${{ row.amount }}" + ROW, "did you mean input.row?"),
+        ("set: 1\ninput: {a: {type: text}}\ntrigger: {cron: '@daily'}", "`a` is missing"),
+        ("set: 1\ntrigger:\n  cron: */5 * * * *", "line 5: YAML takes a leading * for an alias"),
+        ("{when: input.a, set: 1}", "a step's condition is `if`"),
+        ("{if: input.a, steps: []}", "use `switch`"),
+        ("{if: input.a == None, set: 1}", "CEL writes null"),
+        ("{if: input.a === 1, set: 1}", "CEL writes =="),
+        ("{if: input.a == \u201cwon\u201d, set: 1}", "straight quotes"),
+        ("set: ${{ now() }}", "CEL writes run.started"),
+        ("set: 1\n   id: a", "check its indentation"),
+    ],
+)
+def test_a_slip_that_would_change_what_a_flow_does_is_named(step, words):
+    assert words in "\n".join(mistakes(f"name: a\nsteps:\n  - {step}"))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "set: [input.csv, 'Dear {{ name }}', '${HOME}', 'Order #17']",
+        "set: ${{ '{{ input.name }}' }} and ${{ 'run.id' }}",
+        "set: ${{ input[0].row }}\nbatch: {}" + ROW,
+        "set: ${{ input.amount }}\ntrigger: [{row: {worksheet: deals}}, {webhook: {}}]",
+        "{id: a, http: {url: 'https://example.com'}}\nresult: ${{ steps.a.json.body }}",
+    ],
+)
+def test_what_only_looks_like_a_slip_is_accepted(step):
+    assert mistakes(f"name: a\nsteps:\n  - {step}") == []
+
+
+def test_a_count_may_be_written_with_a_point_or_an_exponent():
+    flow = """
+    name: a
+    lock: {limit: 2.0}
+    steps:
+      - for_each: {items: [1, 2, 3], concurrency: 2.0, steps: [{id: a, set: "${{ item }}", retry: {max_attempts: 3.0}}]}
+      - {id: rows, find_rows: {worksheet: deals, limit: 1e0}}
+    result: ${{ size(steps.rows) }}
+    """
+    with Kit(headrace.App(), flows={"worksheets": {"deals": {"workspace_field": "tenant"}}}) as kit:
+        for _ in range(2):
+            kit.rows("deals").insert({"tenant": "default"})
+        kit.client.flows.publish(flow)
+        assert kit.client.start("a", None).result() == 1
 
 
 def test_no_part_of_a_wrong_type_stops_the_check():

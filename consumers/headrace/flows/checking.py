@@ -11,7 +11,8 @@ import jsonschema_rs
 
 from headrace.flows import definition, limits
 from headrace.flows.definition import Content
-from headrace.flows.fields import fit_field
+from headrace.flows.fields import fit_field, fit_input
+from headrace.flows.literals import faults_in_literals
 from headrace.flows.reading import Document, Path, place_of
 from headrace.flows.row_rules import workspace_faults
 from headrace.flows.schema import KINDS, ROW_KINDS, SCHEMA
@@ -31,6 +32,24 @@ _RESERVED = re.compile(
     "|while"
 )
 _FIELDS_OF = {"run": ("id", "workspace", "started"), "form": ("url",), "error": ("code", "message", "step")}
+_ROW_CHANGE = ("worksheet", "row_id", "event", "row", "before", "workspace")
+# What other languages and tools have, where the nearest spelling would mislead.
+_INSTEAD_OF_KEY = {
+    "when": "a step's condition is `if`",
+    "name": "a step is named by `id`",
+    **dict.fromkeys(("steps", "then", "else"), "to choose between lists of steps, use `switch`"),
+}
+_INSTEAD_OF_FUNCTION = {
+    "len": "size(...)",
+    "length": "size(...)",
+    "str": "string(...)",
+    "float": "double(...)",
+    "now": "run.started",
+    "includes": "`x in list`, or text.contains(x)",
+    **dict.fromkeys(("upper", "toUpperCase"), "text.upperAscii()"),
+    **dict.fromkeys(("lower", "toLowerCase"), "text.lowerAscii()"),
+}
+_INSTEAD_OF_WORD = {"True": "true", "False": "false", "None": "null", "nil": "null", "undefined": "null"}
 
 
 @dataclass(frozen=True)
@@ -76,8 +95,13 @@ class _Checker:
         self._broken: set[Path] = set()
         self._ids: dict[str, Path] = {}
         self._unseen: list[tuple[Path, str]] = []
+        self._literals: list[tuple[Path, str]] = []
         self._sub_processes: dict[str, Path] = {}
         self._count = 0
+        # Those of the values whose fields are all known.
+        self._fields_of: dict[tuple[str, ...], Collection[str]] = {(name,): each for name, each in _FIELDS_OF.items()}
+        # Variables with a field that they are known to have.
+        self._known_fields = {(name, field) for name, each in _FIELDS_OF.items() for field in each}
 
     def run(self) -> None:
         content = self._document.content
@@ -98,6 +122,11 @@ class _Checker:
                 if name in self._ids
                 else f"no step has the id `{name}`{nearest(name, self._ids)}",
             )
+        # A step's own rules say it better.
+        reported = {each.place for each in self.mistakes}
+        for path, message in self._literals:
+            if place_of(path) not in reported:
+                self._add(path, message)
         if self._count > limits.STEPS:
             self._add(("steps",), f"a flow may have {limits.STEPS} steps; move some to a sub-process")
         self._cycles(content.get("name"))
@@ -126,6 +155,8 @@ class _Checker:
         if keyword == "additionalProperties":
             for key in error.kind.as_dict()["unexpected"]:
                 hint = nearest(key, schema["properties"]) or f"; the keys here are {', '.join(schema['properties'])}"
+                if schema is SCHEMA["$defs"]["step"] and key in _INSTEAD_OF_KEY:
+                    hint = f"; {_INSTEAD_OF_KEY[key]}"
                 self._add((*path, key), f"`{key}` is not a key here{hint if schema['properties'] else ''}")
         elif keyword == "required":
             self._add(path, f"`{error.kind.as_dict()['property']}` is missing")
@@ -140,6 +171,13 @@ class _Checker:
 
     def _top(self, content: Content) -> None:
         around, name = self._around, content.get("name")
+        if isinstance(content.get("input"), dict):
+            self._known_fields |= {("input", each) for each in content["input"]}
+        if self._is_sound("trigger"):
+            by_row = {kind.startswith("row") for kind, _, _ in definition.triggers_in(content)}
+            self._known_fields |= {("input", each) for each in _ROW_CHANGE if True in by_row}
+            if by_row == {True} and "batch" not in content:
+                self._fields_of["input",] = _ROW_CHANGE
         is_new = around.flows is not None and isinstance(name, str) and name not in around.flows
         if is_new and around.offers and name in around.offers.taken:
             self._add(("name",), f"the app has a workflow named `{name}`; choose another name")
@@ -180,9 +218,13 @@ class _Checker:
             if self._is_sound(*path) and path[:-1] not in self._broken:
                 with self._at(*path):
                     trigger_of(kind, options)
+                    if kind == "cron" and self._is_sound("input"):
+                        fit_input(content.get("input"), options.get("input"))
 
     def _fields(self, fields: Mapping[str, Any], path: Path) -> None:
         for name, each in fields.items():
+            if "${{" in str([name, each]):
+                self._add((*path, name), "a field is fixed, and can hold no ${{ }}")
             if (each["type"] == "choice") != ("options" in each):
                 self._add((*path, name), "a field has `options` if, and only if, its type is choice")
             elif "default" in each:
@@ -220,6 +262,12 @@ class _Checker:
             elif (first := self._ids.setdefault(name, path)) != path:
                 self._add((*path, "id"), f"`{name}` is the id of {place_of(first)} too")
             sight.steps.add(name)
+            self._known_fields |= {("steps", name), ("errors", name)}
+            self._fields_of["errors", name] = ("code", "message")
+            if kinds == ["http"]:
+                self._fields_of["steps", name] = ("status", "headers", "text", "json")
+            elif kinds == ["form"] and self._is_sound(*path, "form"):
+                self._fields_of["steps", name] = step["form"].get("fields", ())
 
     def _options(self, kind: str, options: Any, path: Path, sight: _Sight, depth: int) -> None:
         if kind in ("set", "sleep", "stop") or isinstance(options, dict):
@@ -312,6 +360,8 @@ class _Checker:
             template = make(value, path)
         except ValueError as error:
             return self._add(error.args[1], error.args[0])
+        if make is Template:
+            self._literals += faults_in_literals(value, path, self._known_fields)
         for name, at in template.secrets:
             if not secrets:
                 self._add(at, "a secret may stand only inside `http`")
@@ -330,26 +380,34 @@ class _Checker:
         try:
             reads = program(text).reads
         except ValueError as error:
-            words = re.search(r"\s(and|or|not)\s|[^=!<>]=[^=]", re.sub(r"""(["']).*?\1""", "", f" {text} "))
+            if re.search("[\u2018\u2019\u201c\u201d]", text) and "character" in str(error):
+                raise ValueError(f"not valid CEL: {error}; use straight quotes, not curly ones") from None
+            words = re.search(r"\s(and|or|not)\s|[^=!<>]=[^=]|[=!]==|<>", re.sub(r"""(["']).*?\1""", "", f" {text} "))
             raise ValueError(f"not valid CEL: {error}" + "; CEL writes ==, &&, || and !" * bool(words)) from None
         for name in unknown_functions(text):
-            self._add(path, f"there is no function `{name}`" + "; CEL writes size(...)" * (name in ("len", "length")))
+            instead = _INSTEAD_OF_FUNCTION.get(name)
+            self._add(path, f"there is no function `{name}`" + f"; CEL writes {instead}" * bool(instead))
         for variable, *names in reads:
             if variable == "secrets":
                 self._add(path, "a secret stands alone, as ${{ secrets.NAME }}, and only inside `http`")
             elif variable not in sight.variables and variable not in TYPE_NAMES:
-                hint = (
-                    f"; did you mean steps.{variable}?"
-                    if variable in sight.steps
-                    else nearest(variable, sight.variables)
-                )
-                self._add(
-                    path, f"`{variable}` is not known here{hint or '; there are ' + ', '.join(sorted(sight.variables))}"
-                )
+                self._add(path, f"`{variable}` is not known here{self._hint(variable, sight)}")
             elif names and variable in ("steps", "errors") and names[0] not in sight.steps:
                 self._unseen.append((path, names[0]))
-            elif names and variable in _FIELDS_OF:
-                self._known(names[0], _FIELDS_OF[variable], path, f"`{variable}` has no field")
+            else:
+                for depth, name in enumerate(names[:2]):
+                    if (fields := self._fields_of.get(holder := (variable, *names[:depth]))) is not None:
+                        self._known(name, fields, path, f"`{'.'.join(holder)}` has no field")
+
+    def _hint(self, variable: str, sight: _Sight) -> str:
+        if variable in _INSTEAD_OF_WORD:
+            return f"; CEL writes {_INSTEAD_OF_WORD[variable]}"
+        if variable in sight.steps:
+            return f"; did you mean steps.{variable}?"
+        if "input" in sight.variables and ("input", variable) in self._known_fields:
+            return f"; did you mean input.{variable}?"
+        listed = f"; there are {', '.join(sorted(sight.variables))}, and text needs quotes"
+        return nearest(variable, sight.variables) or listed
 
 
 def _positive_seconds(value: Any) -> None:

@@ -66,7 +66,8 @@ class Step:
         self.path, self.place = path, place_of(path)
         self.id: str | None = content.get("id")
         self.kind = kind = next(name for name in content if name in KINDS)
-        self.options = options = content[kind]
+        options = content[kind]
+        self.options: Any = _with_counts(options) if kind in ("for_each", "while", "find_rows") else options
         self.condition = condition_in(content, "if", path)
         self.continues: bool = content.get("continue_on_error", False)
         self.retry = retry_of(content["retry"]) if "retry" in content else None
@@ -104,14 +105,21 @@ def blocks_in(kind: str, options: Any, path: Path) -> list[tuple[list[Content], 
     return [(options["notify"], (*path, "notify"), "", None)] if kind == "form" and "notify" in options else []
 
 
+def _with_counts(options: Content) -> dict[str, Any]:
+    """To a JSON Schema, 1e3 and 3.0 are whole numbers."""
+    counts = ("concurrency", "max", "limit", "max_attempts", "max_size")
+    return {name: int(value) if name in counts else value for name, value in options.items()}
+
+
 def retry_of(options: Content) -> Retry:
     delays = {name: max(as_seconds(options[name]), _SHORTEST_RETRY_SECONDS) for name in options if "delay" in name}
-    return Retry(**{**options, **delays})
+    return Retry(**{**_with_counts(options), **delays})
 
 
 def _with_seconds(options: Content) -> dict[str, Any]:
     durations = ("period", "max_wait", "max_hold")
-    return {name: as_seconds(value) if name in durations else value for name, value in options.items()} | {"key": None}
+    seconds = {name: as_seconds(value) for name, value in options.items() if name in durations}
+    return _with_counts(options) | seconds | {"key": None}
 
 
 def lock_of(options: Content) -> Lock:

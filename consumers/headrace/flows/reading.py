@@ -18,6 +18,14 @@ Source = str | bytes | dict[str, Any]
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 # A number with a leading zero is a code, and stays text.
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+# The parser leaves no trace of a lone !, so `! done` would be read as `done`.
+_TAG = re.compile(r"(?:&\S++\s++)?(!\S*)")
+# As in `title: Order #${{ input.number }}`.
+_CUT_SHORT = re.compile(r" ++#(\$\{\{|\d)")
+
+# Text that is copied from a page has these where YAML needs a space.
+_NO_BREAK = re.compile(r"^[ -]*+(?:\w++:)?\xa0", re.MULTILINE)
+_USE_SPACES = "this has a no-break space; use ordinary spaces"
 
 
 class Document(NamedTuple):
@@ -40,7 +48,7 @@ def read(source: Source) -> Document:
     text = _text_of(source)
     # Editors indent JSON with tabs, which this parser refuses. JSON has none inside its strings.
     spaced = text.replace("\t", " ") if text.lstrip().startswith("{") else text
-    yaml, reader = YAML(typ="base", pure=True), _Reader()
+    yaml, reader = YAML(typ="base", pure=True), _Reader(text)
     yaml.max_depth = limits.DOCUMENT_DEPTH
     try:
         root = yaml.compose(spaced)
@@ -87,13 +95,28 @@ def _syntax_mistake(error: MarkedYAMLError, text: str) -> FlowMistake:
         return FlowMistake(f"this is nested over {limits.DOCUMENT_DEPTH} levels deep", number)
     if "\t" in line:
         return FlowMistake("YAML allows no tabs here; use spaces", error.problem_mark.line + 1)
+    if line.startswith("```"):
+        return FlowMistake("this is Markdown; remove the lines of ```", error.problem_mark.line + 1)
+    if pasted := _NO_BREAK.search(text):
+        return FlowMistake(_USE_SPACES, text.count("\n", 0, pasted.start()) + 1)
+    if "another document" in problem:
+        return FlowMistake("a file holds one flow; put what follows --- in another", error.problem_mark.line + 1)
+    if "alias" in f"{error.context} {problem}":
+        return FlowMistake(
+            "YAML takes a leading * for an alias, and none has this name; put quotes around this", number
+        )
+    if text.lstrip().startswith("{"):
+        return FlowMistake(
+            f"not valid JSON ({problem}); check its commas, and that it has no comments", error.problem_mark.line + 1
+        )
     if "${{" in line or re.match(r"[\s-]*(if|when):", line):
         return FlowMistake(f"not valid YAML ({problem}); put quotes around the expression", error.problem_mark.line + 1)
-    return FlowMistake(f"not valid YAML ({problem})", number)
+    return FlowMistake(f"not valid YAML ({problem})" + "; check its indentation" * ("<block" in problem), number)
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, text: str) -> None:
+        self._text = text
         self.lines: dict[Path, int] = {}
         self.mistakes: list[FlowMistake] = []
         self._count = self._size = 0
@@ -104,11 +127,14 @@ class _Reader:
         self._size += len(node.value) if isinstance(node, ScalarNode) else 0
         if self._count > limits.DOCUMENT_VALUES or self._size > 2 * limits.DOCUMENT_BYTES:
             raise _invalid(
-                f"with its aliases the flow is too large; it may hold {limits.DOCUMENT_VALUES:,} values", line
+                f"the flow is too large; it may hold {limits.DOCUMENT_VALUES:,} values, with its aliases expanded", line
             )
         if len(path) > limits.DOCUMENT_DEPTH:
             raise _invalid(f"this is nested over {limits.DOCUMENT_DEPTH} levels deep", line)
-        if not str(node.tag).startswith("tag:yaml.org"):
+        tag = found[1] if (found := _TAG.match(self._text, node.start_mark.index)) else None
+        if tag == "!!str" and isinstance(node, ScalarNode):
+            return _whole_characters(node.value)
+        if tag:
             self._mistake("YAML takes a leading ! for a tag; put quotes around this", line, path)
         if isinstance(node, SequenceNode):
             return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
@@ -122,6 +148,8 @@ class _Reader:
                 self._mistake("a key must be text; an expression is written ${{ like_this }}", line, path)
             elif (name := _whole_characters(key.value)) in values:
                 self._mistake(f"`{name}` is given twice", line, path)
+            elif name.startswith("\xa0") and not key.style:
+                self._mistake(_USE_SPACES, line, path)
             elif name == "<<":
                 self._mistake("YAML 1.2 has no merge keys; write the keys out", line, path)
             else:
@@ -136,6 +164,9 @@ class _Reader:
         if text.lower() in _WORDS:
             return _WORDS[text.lower()]
         if len(text) > 100 or not _NUMBER.fullmatch(text):
+            if _CUT_SHORT.match(self._text, node.end_mark.index):
+                why = "YAML takes all after ` #` for a comment; put quotes around the text, or a space after the #"
+                self._mistake(why, node.end_mark.line + 1, path)
             return text
         number = int(text) if text.lstrip("+-").isdigit() else float(text)
         if not math.isfinite(number) or (isinstance(number, int) and not -(2**63) <= number < 2**63):

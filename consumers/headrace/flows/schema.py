@@ -67,7 +67,11 @@ _FIELD = _object(
     default=_ANY,
     options=_list_of(_TEXT, "a list of texts", minItems=1),
 )
-_FIELDS = _map_of(_FIELD, f"a map of up to {limits.FIELDS} fields", maxProperties=limits.FIELDS)
+_FIELDS = _map_of(
+    _FIELD | {"title": "a field, such as {type: text}"},
+    f"a map of up to {limits.FIELDS} fields",
+    maxProperties=limits.FIELDS,
+)
 
 KINDS: dict[str, Schema] = {
     "set": _ANY,
@@ -172,7 +176,10 @@ SCHEMA: Schema = {
         description=_of("string", "text of up to 2,000 characters", maxLength=2000),
         input=_FIELDS,
         trigger=_TRIGGER
-        | _of(["object", "array"], f"one of {', '.join(TRIGGERS)}, or a list of up to {limits.TRIGGERS}")
+        | _of(
+            ["object", "array"],
+            f"one of {', '.join(TRIGGERS)}, as in {{webhook: {{}}}}, or a list of up to {limits.TRIGGERS} such maps",
+        )
         | {"items": _TRIGGER, "maxItems": limits.TRIGGERS},
         lock=_object(
             key=_SCALAR, on_conflict=_one_of(get_args(OnConflict)), limit=_whole(MAX_HOLDERS), max_hold=_DURATION
