@@ -161,6 +161,9 @@ ROW = "\ntrigger: {row: {worksheet: deals}}"
         ("{if: input.a == None, set: 1}", "CEL writes null"),
         ("{if: input.a === 1, set: 1}", "CEL writes =="),
         ("{if: input.a == \u201cwon\u201d, set: 1}", "straight quotes"),
+        ("set: ${{ run.started + duration('3d') }}", "has no days"),
+        ("set: ${{ timestamp('tomorrow') }}", "2030-12-31T09:00:00Z"),
+        ("set: ${{ decimal('1,5') }}", "decimal"),
         ("set: ${{ now() }}", "CEL writes run.started"),
         ("set: 1\n   id: a", "check its indentation"),
     ],
@@ -174,6 +177,7 @@ def test_a_slip_that_would_change_what_a_flow_does_is_named(step, words):
     [
         "set: [input.csv, 'Dear {{ name }}', '${HOME}', 'Order #17']",
         "set: ${{ '{{ input.name }}' }} and ${{ 'run.id' }}",
+        "set: ${{ [duration('72h'), timestamp('2030-12-31T09:00:00Z'), decimal('1.5'), duration(input.a)] }}",
         "set: ${{ input[0].row }}\nbatch: {}" + ROW,
         "set: ${{ input.amount }}\ntrigger: [{row: {worksheet: deals}}, {webhook: {}}]",
         "{id: a, http: {url: 'https://example.com'}}\nresult: ${{ steps.a.json.body }}",
@@ -231,6 +235,18 @@ def test_no_part_of_a_wrong_type_stops_the_check():
 
     outcomes = [read_and_check(json.dumps(each), AROUND) for each in changed(whole)]
     assert sum(bool(found) for _, found in outcomes) > 0.8 * len(outcomes) > 200
+
+
+def test_with_no_offers_the_mistake_says_that_a_worker_may_not_have_started():
+    [mistake] = read_and_check("name: a\nsteps: []" + ROW, Surroundings(Offers((), (), (), ())))[1]
+    assert mistake.message.endswith("there are none, or no worker that has any has started yet")
+
+
+def test_an_operation_on_the_wrong_types_is_shown_as_it_is_written():
+    with Kit(headrace.App()) as kit:
+        kit.client.flows.publish("name: a\nsteps: []\nresult: ${{ input + 1 }}")
+        with pytest.raises(headrace.RunFailed, match=r"these types do not fit: string \+ int64"):
+            kit.client.start("a", "7").result()
 
 
 def test_a_publish_that_fails_changes_nothing():

@@ -94,14 +94,27 @@ def unknown_functions(text: str) -> list[str]:
     return []
 
 
+def check_constants(text: str) -> None:
+    """Raises ValueError for a call such as `duration("3d")`, which could never give a value."""
+    for call in Tree(_environment().compile(text, disable_check=True).serialize()).calls:
+        converts = call.function in ("duration", "timestamp", "decimal") and len(call.arguments) == 1
+        if converts and (constant := call.arguments[0].constant).HasField("text"):
+            program(f"{call.function}(input)").run({"input": constant.text}, limits.VALUE_BYTES)
+
+
 def _plain_words(error: str) -> str:
     message = _WRAPPING.sub("", error.partition("\n")[0])[:300]
     if missing := re.fullmatch(r'Key not found in map : "?(.*?)"?', message):
         return f"there is no field `{missing[1]}`"
+    if "to Duration conversion" in message:
+        return 'duration() takes text such as "90m" or "72h", and has no days'
+    if "to Timestamp conversion" in message:
+        return 'timestamp() takes text such as "2030-12-31T09:00:00Z"'
     if "Iteration budget" in message:
         return "its loops make over 10,000 rounds"
     if "SELECT to non-message" in message:
         return "it takes a field of null, or of a value that is not a map"
+    message = re.sub(r"_([-+*/%<>=!]+)_\((\S+), (\S+)\)$", r"\2 \1 \3", message)
     return message.replace("No matching overloads found :", "these types do not fit:").replace(
         "headrace.Exact", "decimal"
     )

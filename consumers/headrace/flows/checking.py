@@ -307,6 +307,8 @@ class _Checker:
     def _known(self, name: object, known: Collection[str], path: Path, lack: str) -> None:
         if isinstance(name, str) and name not in known:
             listed = f"; there {'are' if known else 'are none'} {', '.join(sorted(known)[:10])}".rstrip()
+            if not known and path[-1] in ("worksheet", "step"):
+                listed += ", or no worker that has any has started yet"
             self._add(path, f"{lack} named `{name}`{nearest(name, known) or listed}")
 
     def _rules(self, kind: str, options: Any, path: Path) -> None:
@@ -372,7 +374,7 @@ class _Checker:
                 self._expression(expression, sight)
 
     def _expression(self, expression: Expression, sight: _Sight) -> None:
-        from headrace.flows.cel_programs import TYPE_NAMES, program, unknown_functions
+        from headrace.flows.cel_programs import TYPE_NAMES, check_constants, program, unknown_functions
 
         text, path = expression.text, expression.path
         if not text:
@@ -384,6 +386,8 @@ class _Checker:
                 raise ValueError(f"not valid CEL: {error}; use straight quotes, not curly ones") from None
             words = re.search(r"\s(and|or|not)\s|[^=!<>]=[^=]|[=!]==|<>", re.sub(r"""(["']).*?\1""", "", f" {text} "))
             raise ValueError(f"not valid CEL: {error}" + "; CEL writes ==, &&, || and !" * bool(words)) from None
+        with self._at(*path):
+            check_constants(text)
         for name in unknown_functions(text):
             instead = _INSTEAD_OF_FUNCTION.get(name)
             self._add(path, f"there is no function `{name}`" + f"; CEL writes {instead}" * bool(instead))
