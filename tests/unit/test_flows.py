@@ -158,9 +158,15 @@ def test_a_failed_step_can_be_retried_or_forked_onto_a_newer_version(kit):
     run = start(kit, [call("double", 1, id="a"), call("succeed_at", "${{ 1 + 1 }}", id="b")], "${{ steps.b }}")
     failure_of(run)
     publish(kit, [call("double", 1, id="a"), call("succeed_at", "${{ 1 + 0 }}", id="b")], "${{ steps.b }}")
-    assert run.fork("succeed_at#1").result() == run.restart().result() == 1
+    assert run.fork("succeed_at#1").result() == run.fork("b").result() == run.restart().result() == 1
     run.retry()
     assert "not yet" in failure_of(run)
+
+
+def test_a_misspelt_flow_gets_a_suggestion(kit):
+    publish(kit, [{"id": "a", "set": 1}], name="invoice")
+    with pytest.raises(headrace.HeadraceError, match="did you mean invoice"):
+        kit.client.flows.rollback("invoce")
 
 
 def test_a_run_stays_on_its_version_and_on_the_values_that_it_has_had(kit, monkeypatch):

@@ -12,6 +12,7 @@ from headrace.cli.operating import (
     DryRunOption,
     LimitOption,
     SearchOption,
+    Session,
     YesOption,
     age,
     change_many,
@@ -74,7 +75,7 @@ def pause(
     """Hold new runs. Those that have begun go on."""
     span = None if duration is None else seconds(duration, "--for")
     with session(config) as on:
-        _print(on.call(on.workflows.pause(workflow, workspace=workspace, duration=span)), json)
+        _print(on, on.call(on.workflows.pause(workflow, workspace=workspace, duration=span)), json)
 
 
 @app.command()
@@ -88,7 +89,7 @@ def resume(
     """End a pause, and let the held runs go."""
     with session(config) as on:
         switches = on.call(on.workflows.resume(workflow, workspace=workspace, keep_own=keep_own))
-    _print(switches, json)
+        _print(on, switches, json)
     if switches.paused:
         print_note("It is still paused in every workspace; resume it without --workspace.")
 
@@ -102,7 +103,7 @@ def disable(
 ) -> None:
     """Record new runs as cancelled, without running them."""
     with session(config) as on:
-        _print(on.call(on.workflows.disable(workflow, workspace=workspace)), json)
+        _print(on, on.call(on.workflows.disable(workflow, workspace=workspace)), json)
 
 
 @app.command()
@@ -116,7 +117,7 @@ def enable(
     """Run new runs again."""
     with session(config) as on:
         switches = on.call(on.workflows.enable(workflow, workspace=workspace, keep_own=keep_own))
-    _print(switches, json)
+        _print(on, switches, json)
     if switches.disabled:
         print_note("It is still disabled in every workspace; enable it without --workspace.")
 
@@ -134,7 +135,7 @@ def slow(
     """Run a workflow on the Router, or stop doing so."""
     value = None if setting is Slowness.default else setting is Slowness.on
     with session(config) as on:
-        _print(on.call(on.workflows.set_slow(workflow, value, workspace=workspace)), json)
+        _print(on, on.call(on.workflows.set_slow(workflow, value, workspace=workspace)), json)
 
 
 @app.command()
@@ -193,7 +194,7 @@ def check(
         print_note("There was nothing to replay. Check that the settings name the fleet's database.")
 
 
-def _print(switches: Switches, json: bool) -> None:
+def _print(on: Session, switches: Switches, json: bool) -> None:
     where = "every workspace" if switches.workspace is None else f"the workspace {switches.workspace}"
     print_json(switches) if json else print(visible(f"{switches.workflow} in {where}: {_state(switches)}"))
     if switches.ended_in:
@@ -201,7 +202,7 @@ def _print(switches: Switches, json: bool) -> None:
             ", and perhaps more" if len(switches.ended_in) == WORKSPACES_NAMED else ""
         )
         print_note(f"These workspaces had a switch of their own, which is now off too: {names}. See --keep-own.")
-    if switches.version is None:
+    if switches.version is None and not on.call(on.connection.store.flows.has(switches.workflow, switches.workspace)):
         print_note(f"No worker has had a workflow named {switches.workflow}; check the spelling.")
 
 

@@ -29,6 +29,7 @@ from headrace.model.flows import NEEDS_THE_EXTRA, FlowEntry, FlowMistake, FlowVe
 from headrace.model.messages import DEFAULT_WORKSPACE
 from headrace.model.payloads import check_name
 from headrace.model.runs import STORED_FORMAT, scoped
+from headrace.model.setting_sources import nearest
 from headrace.sdk.schedules import Cron
 from headrace.store.flows import StoredVersion
 from headrace.store.listing import Listing
@@ -214,6 +215,9 @@ class AsyncFlows:
         entry = await self._connection.store.flows.entry(
             check_name(workspace, "`workspace`"), check_name(name, "`name`")
         )
+        if entry is None:
+            names = [each.name for each in await self._connection.store.flows.entries([workspace]) if each.version]
+            raise FlowNotFound(f"The workspace {workspace} has no flow named {name}{nearest(name, names)}")
         return _in_force(entry, workspace, name)
 
     async def _version(self, workspace: str, name: str, version: int) -> StoredVersion:

@@ -12,7 +12,7 @@ from headrace.model.call_keys import CallKey
 from headrace.model.encrypted import decrypted
 from headrace.model.errors import BadInput, Code, Refused
 from headrace.model.features import Feature
-from headrace.model.journal import Entry
+from headrace.model.journal import AttemptFailed, Done, Entry, Failed
 from headrace.model.large_values import reference_of, references_of
 from headrace.model.messages import Start
 from headrace.model.payloads import check_name, types_of, with_types
@@ -167,14 +167,19 @@ async def _read_journal(store: Store, head: Head) -> tuple[Head, list[Entry]]:
 
 
 def _call_named(name: str, head: Head, journal: Sequence[Entry], calls: list[CallKey]) -> CallKey:
-    """A name that was called only once needs no number."""
+    """A name that was called only once needs no number. A label serves too, such as the id of a flow's step."""
     if is_entity(journal):
         raise _cannot_fork(head, "an entity keeps its state and not its steps; restart it, or send the message again")
     if not isinstance(name, str) or not name:
         raise BadInput(Code.INVALID_INPUT, '`from_step` must name a call, such as "charge#1"')
     if name in calls:
         return CallKey(name)
-    if len(named := [call for call in calls if name in (call.name, f"{call.name}#{call.number}")]) == 1:
+    named = [call for call in calls if name in (call.name, f"{call.name}#{call.number}")]
+    if not named:
+        noted = (each for each in journal if isinstance(each, Done | Failed | AttemptFailed))
+        labelled = {each.call for each in noted if each.notes and each.notes.label == name}
+        named = [call for call in calls if call in labelled]
+    if len(named) == 1:
         return named[0]
     listed = named or calls
     half, more = _STEPS_LISTED // 2, len(listed) - _STEPS_LISTED

@@ -78,9 +78,14 @@ class AsyncRetention:
         await connection.require(Feature.ERASURE)
         await connection.prepare(None if workspace is None else check_name(workspace, "`workspace`"))
         warn_of_padding([("`workspace`", workspace), ("`workflow`", name)])
-        if name is not None and seconds and not await connection.store.controls.get([workflow_id(name)]):
+        store = connection.store
+        if (
+            name
+            and seconds
+            and not (await store.controls.get([workflow_id(name)]) or await store.flows.has(name, workspace))
+        ):
             warn_once(f"No worker has had a workflow named {name!r}, so its rule of retention applies to nothing yet")
-        await connection.store.controls.set({retention_id(workspace, name): {"keep_seconds": seconds}})
+        await store.controls.set({retention_id(workspace, name): {"keep_seconds": seconds}})
 
 
 class Retention(Blocking):

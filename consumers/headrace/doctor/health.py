@@ -49,7 +49,10 @@ def judge_backlog(reading: BacklogReading) -> Iterator[Finding]:
             break
     if reading.parked:
         listed = ", ".join(f"{count:,} of {workflow}" for workflow, count in reading.parked.items())
-        remedy = "Deploy a worker that has their workflow, version and key; `headrace runs show ID` gives the reason."
+        remedy = (
+            "Deploy a worker that has their workflow, version and key; `headrace runs show ID` gives the reason."
+            " If it is a flow, publish it in the run's workspace."
+        )
         yield Finding("error", "parked", f"Runs are parked for missing or changed code: {listed}.", remedy)
     if reading.paused:
         message = f"{reading.paused:,} runs are held because their workflow is paused or disabled."

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from headrace.model.errors import BadInput, Code
 
-NEEDS_THE_EXTRA = "flows need the extra of that name: pip install 'headrace[flows]'"
+NEEDS_THE_EXTRA = "flows need the extra of that name: install Headrace as headrace[flows], or in a clone as '.[flows]'"
 # In place of a flow's name, in metrics.
 LABEL = "flow"
 

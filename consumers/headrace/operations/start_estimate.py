@@ -20,7 +20,7 @@ async def estimate(connection: Connection, bulk: BulkStart, count: int | None) -
     if rules.disabled:
         return ["The workflow is disabled, so these runs will be recorded as cancelled."]
     notes = []
-    if declared.version is None:
+    if declared.version is None and not await store.flows.has(workflow, workspace):
         notes.append(f"No worker has had a workflow named {workflow} yet.")
     if rules.paused_until > store.now():
         notes.append("The workflow is paused, so its runs are held until it is resumed.")

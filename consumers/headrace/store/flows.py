@@ -53,6 +53,11 @@ class Flows:
         found = await self._database.find(FLOWS, {"_id": scoped(workspace, name)})
         return decode(FLOWS, found[0], FlowEntry) if found else None
 
+    async def has(self, name: str, workspace: str | None) -> bool:
+        """Whether that workspace, or with None any, has published a flow of that name."""
+        where = {"name": name} if workspace is None else {"_id": scoped(workspace, name)}
+        return bool(await self._database.find(FLOWS, where, fields=(), limit=1, index="_id_"))
+
     async def any_in_force(self) -> bool:
         return bool(await self._database.find(FLOWS, {"version": {"$gt": 0}}, fields=(), limit=1, index="_id_"))
 

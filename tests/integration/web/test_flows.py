@@ -51,6 +51,9 @@ def test_the_command_names_file_and_line_and_a_cron_follows_its_flow(server, sho
     )
     file.write_text(file.read_text().replace("slep", "set"))
     assert flows("publish", file).returncode == 0
+    for name, is_doubted in (("tick", False), ("tik", True)):
+        resumed = run_cli("workflows", "resume", name, "--workspace", workspace, settings=shop_settings)
+        assert ("check the spelling" in resumed.stderr) == is_doubted
     with headrace.Client(shop_settings) as client:
         wait_for(lambda: list(client.runs.list(workspace=workspace, status="COMPLETED")))
         client.flows.disable("tick", workspace=workspace)
