@@ -62,7 +62,7 @@ def unstorable(kind: str) -> int:
     deep = []
     for _ in range(150):
         deep = [deep]
-    return {"object": object(), "nan": float("nan"), "type": "seven", "deep": deep}.get(kind, "x" * 20_000_000)
+    return {"object": object(), "nan": float("nan"), "type": "seven", "deep": deep}.get(kind) or "x" * 40_000_000
 
 
 @app.step(retry=headrace.Retry(max_attempts=4, delay=0.01))

@@ -262,7 +262,7 @@ async def resourceful(ctx):
 @app.step
 def return_unstorable(kind):
     note("returning")
-    return {"object": object(), "nan": float("nan"), "huge": "x" * 20_000_000}[kind]
+    return {"object": object(), "nan": float("nan"), "huge": "x" * 40_000_000}[kind]
 
 
 @app.workflow

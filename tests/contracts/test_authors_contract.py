@@ -41,7 +41,7 @@ class TestValues:
             ("nan", "INVALID_RESULT", "NaN"),
             ("type", "INVALID_RESULT", "integer"),
             ("deep", "LIMIT_EXCEEDED", "nesting limit is 100"),
-            ("twenty megabytes", "LIMIT_EXCEEDED", "900 KB"),
+            ("forty megabytes", "LIMIT_EXCEEDED", "32 MB"),
         ],
     )
     def test_a_result_that_cannot_be_stored_fails_its_step_alone_and_once(self, system, kind, code, cause):
