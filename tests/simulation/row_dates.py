@@ -87,8 +87,8 @@ def with_dates_written_unchecked(monkeypatch):
 def with_dates_marked_before_they_are_sent(monkeypatch):
     send = date_firing.DateFirer._send
 
-    async def mark_first(self, dates):
+    async def mark_first(self, dates, flows):
         await self._dates.mark_fired(dates, "early", 2**60)
-        return await send(self, dates)
+        return await send(self, dates, flows)
 
     monkeypatch.setattr(date_firing.DateFirer, "_send", mark_first)
