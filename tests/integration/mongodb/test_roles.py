@@ -39,6 +39,11 @@ READING = (
     "workspaces list",
     "retention show",
     "encryption status",
+    "hooks list tally",
+    "flows list",
+    "forms list",
+    "secrets list",
+    "step-limits list",
 )
 WRITING = (
     "dead-letters redrive --all",
