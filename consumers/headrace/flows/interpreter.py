@@ -29,8 +29,11 @@ class Host(Protocol):
     async def evaluate(self, texts: Sequence[str], scope: Scope, place: str) -> list[Any]:
         """The values of CEL expressions. Raises ExpressionError."""
 
-    async def begin(self, step: Step) -> bool:
-        """Count a step that is about to be taken. False if the run and its relatives have taken too many."""
+    async def begin(self, step: Step, spent_bytes: int) -> bool:
+        """Count a step that is about to be taken, given the size of the run's values so far.
+
+        False if the run and its relatives have taken too many.
+        """
 
     async def act(self, step: Step, arguments: dict[str, Any]) -> Any:
         """Take a `call`, `http` or row step."""
@@ -147,7 +150,9 @@ class FlowRun:
             self._visits.append(visit)
         try:
             self._steps_left -= 1
-            if self._steps_left < 0 or not (await self._host.begin(step) or "error" in scope):
+            if self._steps_left < 0 or not (
+                await self._host.begin(step, limits.VALUE_BYTES_A_RUN - self._bytes_left) or "error" in scope
+            ):
                 raise _over(step.path, f"a run may take {limits.STEPS_A_RUN:,} steps, with those of its sub-processes")
             if step.condition is not None and not await self._holds(step.condition, scope):
                 visit.status = "skipped"

@@ -140,7 +140,7 @@ class _StandIns:
     async def evaluate(self, texts: Sequence[str], scope: expressions.Scope, place: str) -> list[Any]:
         return expressions.evaluate(texts, scope)
 
-    async def begin(self, step: Step) -> bool:
+    async def begin(self, step: Step, spent_bytes: int) -> bool:
         return True
 
     async def act(self, step: Step, arguments: dict[str, Any]) -> Any:

@@ -37,8 +37,8 @@ from headrace.sdk.steps import Retry, StepDefinition
 # The `value` of a fact about expressions: they went to the sandbox, or its `state` is their values, or their error.
 _SANDBOX, _VALUES, _ERROR = range(3)
 _FACT_BYTES = 100_000
-# After this many steps with no wait, a run lets others have the worker.
-_STEPS_AT_A_STRETCH = 10
+# After this many steps or bytes of values with no wait, a run lets others have the worker.
+_STEPS_AT_A_STRETCH, _BYTES_AT_A_STRETCH = 10, 200_000
 _PAUSE_SECONDS = 0.005
 # Sub-processes add to their shared count in blocks.
 _STEPS_A_BLOCK = 100
@@ -58,8 +58,8 @@ class EngineHost:
         self._flow = flow
         self._taken = self._counted = 0
         self._has_relatives = ctx._head.tree is not None
-        # The drive in which steps were last taken and how many, and the branches that are pausing.
-        self._drive = self._stretch = self._pausing = 0
+        # The drive in which steps were last taken, how many, the bytes before it, and the branches that are pausing.
+        self._drive = self._stretch = self._spent_before = self._pausing = 0
 
     async def evaluate(self, texts: Sequence[str], scope: Scope, place: str) -> list[Any]:
         generation = self._generation
@@ -82,12 +82,12 @@ class EngineHost:
     def _compute(self, texts: Sequence[str], scope: Scope) -> tuple[int, bytes]:
         return _quickly(texts, scope)
 
-    async def begin(self, step: Step) -> bool:
+    async def begin(self, step: Step, spent_bytes: int) -> bool:
         if self._drive != self._generation.drives:
-            self._drive, self._stretch = self._generation.drives, 0
+            self._drive, self._stretch, self._spent_before = self._generation.drives, 0, spent_bytes
         self._stretch += 1
         self._taken += 1
-        if self._stretch > _STEPS_AT_A_STRETCH:
+        if self._stretch > _STEPS_AT_A_STRETCH or spent_bytes - self._spent_before > _BYTES_AT_A_STRETCH:
             self._pausing += 1
             try:
                 await self._ctx.sleep(_PAUSE_SECONDS * self._pausing)

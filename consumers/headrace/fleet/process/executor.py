@@ -24,6 +24,7 @@ from headrace.fleet.runs.blockers import Blockers
 from headrace.fleet.runs.claims import Claimer
 from headrace.fleet.runs.direct import DirectRuns
 from headrace.fleet.runs.environment import Environment
+from headrace.fleet.runs.flow_time import FlowTime
 from headrace.fleet.runs.lane import Lane, MakeThreads
 from headrace.fleet.runs.limits.limiter import Limiter
 from headrace.fleet.runs.limits.queues import Queues
@@ -122,6 +123,7 @@ class Executor:
                 LogCommits(store, tasks, lease, policy, features, round(settings.retention_days * DAY_MS)),
                 self.limiter,
                 self.flow_actions,
+                FlowTime(tasks, self.monotonic),
             ),
             store,
             catalog,

@@ -247,6 +247,12 @@ class ActiveRun:
         """Do whatever can be done now. Every event ends here."""
         if self._writing or self.unclaiming or self.gone:
             return
+        if (
+            self.head.flow is not None
+            and not self._stopping
+            and self.env.flow_time.holds(self.head.workspace, self.advance)
+        ):
+            return
         if self._decision.needs is not None:
             self._writing = True
             self._committer.load(self, self._decision.needs)
@@ -270,6 +276,7 @@ class ActiveRun:
 
     def _tell(self, event: Event, now: int) -> None:
         """Give the engine an event, and take its decision. Whatever goes wrong in there is this run's alone."""
+        mark = None if self.head.flow is None else self.env.flow_time.mark()
         try:
             if self.env.tasks.hidden_loop.entered:
                 decision = self._decision = self.execution.handle(event, now)
@@ -280,6 +287,8 @@ class ActiveRun:
                 raise
             self._stop_runaway(error if isinstance(error, Runaway) else Runaway.of(error), now)
             return
+        if mark is not None:
+            self.env.flow_time.charge(self.head.workspace, mark)
         self._next_entries += decision.entries
         self._next_steps += decision.steps
         if decision.abandoned:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.fleet.runs.blockers import Blockers
+from headrace.fleet.runs.flow_time import FlowTime
 from headrace.fleet.runs.limits.limiter import Limiter
 from headrace.fleet.runs.output.commits import LogCommits
 from headrace.fleet.runtime.lease import Lease
@@ -34,3 +35,4 @@ class Environment:
     limiter: Limiter
     # What carries out each of the steps that flows have built in.
     flow_actions: Mapping[str, Callable[..., Awaitable[Any]]]
+    flow_time: FlowTime
