@@ -36,7 +36,8 @@ def shortcut_forms(database):
 def save(settings, path):
     with MongoClient(settings.mongo.uri) as mongo:
         database = mongo[settings.mongo.database]
-        names = sorted(name for name in database.list_collection_names() if COLLECTIONS[name].in_fixtures)
+        passing = {name for name, each in COLLECTIONS.items() if not each.in_fixtures}
+        names = sorted(set(database.list_collection_names()) - passing)
         lines = [{"collection": name, "document": each} for name in names for each in database[name].find().sort("_id")]
     # Tracebacks name the folder that the fixture was made in.
     for page in (line["document"] for line in lines if "entries" in line["document"]):

@@ -1,4 +1,6 @@
-"""The flow and the runs that the fixture of flows holds."""
+"""The flows and the runs that the fixtures of flows hold."""
+
+from datetime import UTC, datetime, timedelta
 
 from tests.formats.hook_forms import APP
 from tests.integration.fairness.tenant import PATIENT, reach
@@ -40,3 +42,37 @@ def leave_a_flow_with_forms_and_a_webhook(fleet, tenant):
             run.result(90)
     worker.kill()
     client.forms.answer(form.id, {"tip": "0.10"}, **here)
+
+
+WORKSHEETS = {"worksheets": {"deals": {"workspace_field": "tenant"}}}
+_COUNT = """
+name: count
+steps:
+  - id: deal
+    upsert_row: {worksheet: deals, where: {name: a}, add: {times: 1}, set: {price: "${{ decimal('0.10') }}"}}
+result: ${{ string(steps.deal.price * steps.deal.times) }}
+"""
+_REMIND = """
+name: remind
+trigger:
+  - row_date: {worksheet: deals, field: due}
+  - row: {worksheet: deals, events: [updated], fields: [stage]}
+steps: []
+result: ${{ input.row_id }}
+"""
+
+
+def leave_a_receipt_and_a_flows_date(fleet, tenant):
+    worker, client, database = fleet.start(APP, flows=WORKSHEETS, **PATIENT), tenant.client, tenant.database
+    here = {"workspace": tenant.name}
+    database.deals.insert_one({"_id": "dated", "tenant": tenant.name, "due": datetime(2999, 1, 1, tzinfo=UTC)})
+    for flow in (_COUNT, _REMIND):
+        client.flows.publish(flow, **here)
+    wait_for(lambda: database.dates.find_one() and not database.flows.find_one({"look": {"$exists": True}}), 90)
+    run = client.start("count", run_id="written", at=datetime.now(UTC) + timedelta(seconds=10), **here)
+    unbegun = wait_for(database.runs.find_one)
+    run.result(90)
+    assert worker.terminate() == 0
+    # As if the worker had died between the row's write and the journal's.
+    database.runs.replace_one({}, unbegun)
+    database.journal.delete_many({})

@@ -22,7 +22,7 @@ from tests.formats import fixture
 from tests.formats.app import WITHOUT_LATE
 from tests.formats.date_forms import leave_dates
 from tests.formats.fixture import shortcut_forms
-from tests.formats.flow_forms import leave_a_flow_with_forms_and_a_webhook
+from tests.formats.flow_forms import leave_a_flow_with_forms_and_a_webhook, leave_a_receipt_and_a_flows_date
 from tests.formats.group_forms import leave_starts_in_groups
 from tests.formats.hook_forms import leave_a_hook
 from tests.formats.limit_forms import leave_steps_at_a_limit
@@ -190,6 +190,7 @@ FIXTURES = {
     "format-1-erased": leave_tombstones_and_a_rule,
     "format-1-dates": leave_dates,
     "format-1-flows": leave_a_flow_with_forms_and_a_webhook,
+    "format-1-flow-rows": leave_a_receipt_and_a_flows_date,
     "format-1-hooks": leave_a_hook,
     "format-1-large": leave_a_large_value,
     "format-1-merged": leave_starts_in_groups,
