@@ -119,7 +119,7 @@ async def read_page(
     if not isinstance(assignee, str | None):
         raise BadInput(Code.INVALID_INPUT, f"`assignee` must be text, not {type(assignee).__name__}")
     after, limit = from_cursor(cursor or ""), check_limit(limit)
-    await connection.prepare()
+    await connection.store.database.sync_clock()
     forms: list[FormInfo] = []
     for _ in range(_READS_A_PAGE):
         found = await stored.Forms(connection.store.database).page(workspace, assignee, run_id, after, limit + 1)
