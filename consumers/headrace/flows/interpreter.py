@@ -26,7 +26,7 @@ _ACTIONS = ("call", "http", "get_row", "find_rows", "create_row", "update_row", 
 class Host(Protocol):
     """Its methods raise CodedError for a failure that the flow may handle."""
 
-    async def evaluate(self, texts: Sequence[str], scope: Scope, place: str) -> list[Any]:
+    async def evaluate(self, texts: Sequence[str], scope: Scope, path: Path) -> list[Any]:
         """The values of CEL expressions. Raises ExpressionError."""
 
     async def begin(self, step: Step, spent_bytes: int) -> bool:
@@ -274,7 +274,7 @@ class FlowRun:
         computed: Iterator[Any] = iter(())
         if others := [each for each in expressions if each.names is None]:
             try:
-                computed = iter(await self._host.evaluate([e.text for e in others], scope, place_of(template.path)))
+                computed = iter(await self._host.evaluate([e.text for e in others], scope, template.path))
             except ExpressionError as error:
                 raise _erred(others[error.index].path, error.message) from None
         values, size_bytes = [], 0

@@ -16,7 +16,7 @@ from headrace.flows.definition import Flow, Step
 from headrace.flows.fields import fit_field, misfits
 from headrace.flows.interpreter import FlowRun, Visit, Work
 from headrace.flows.paths import ACTING, ShownValue, StepPath, path_of, shown_value
-from headrace.flows.reading import Source, read
+from headrace.flows.reading import Path, Source, read
 from headrace.flows.values import as_text
 from headrace.model.errors import BadInput, Code, CodedError, StepFailed
 from headrace.model.flows import InvalidFlow
@@ -137,7 +137,7 @@ class _StandIns:
             self.assumed[step.label] = None
         return self._samples.steps.get(step.label, otherwise)
 
-    async def evaluate(self, texts: Sequence[str], scope: expressions.Scope, place: str) -> list[Any]:
+    async def evaluate(self, texts: Sequence[str], scope: expressions.Scope, path: Path) -> list[Any]:
         return expressions.evaluate(texts, scope)
 
     async def begin(self, step: Step, spent_bytes: int) -> bool:

@@ -22,6 +22,7 @@ from headrace.flows import limits
 from headrace.flows.definition import Flow, Step
 from headrace.flows.expressions import ExpressionError, Scope, evaluate_quickly
 from headrace.flows.interpreter import Final, Work
+from headrace.flows.reading import Path, place_of
 from headrace.flows.schema import ROW_KINDS
 from headrace.flows.values import CODEC, as_value
 from headrace.model.call_keys import VALUES
@@ -48,6 +49,7 @@ _LOCK_KEY_BYTES = 200
 _EVALUATE = action("evaluate", Retry(max_attempts=1))
 _COUNT_STEPS = action("count_steps")
 _decode_values = msgspec.json.Decoder(tuple[Raw, str]).decode
+_with_options = lru_cache(maxsize=1024)(StepDefinition.with_options)
 
 
 class EngineHost:
@@ -61,7 +63,7 @@ class EngineHost:
         # The drive in which steps were last taken, how many, the bytes before it, and the branches that are pausing.
         self._drive = self._stretch = self._spent_before = self._pausing = 0
 
-    async def evaluate(self, texts: Sequence[str], scope: Scope, place: str) -> list[Any]:
+    async def evaluate(self, texts: Sequence[str], scope: Scope, path: Path) -> list[Any]:
         generation = self._generation
         # By its text, so that a fork on a newer version computes anew what has been changed.
         key = generation.next_key(f"{VALUES}{zlib.crc32(chr(0).join(texts).encode()):x}", acts=False)
@@ -72,6 +74,7 @@ class EngineHost:
             return list(CODEC.decode(*_decode_values(fact.state)))
         if fact.value == _ERROR:
             raise ExpressionError(*msgspec.json.decode(fact.state))
+        place = place_of(path)
         answer = await self._ctx._step(_EVALUATE.with_options(place[:200], None, None), (texts, scope), {})
         if "limit" in answer:
             raise Final(Code.LIMIT_EXCEEDED, f"{place}: {answer['limit']}")
@@ -106,7 +109,7 @@ class EngineHost:
 
     async def act(self, step: Step, arguments: dict[str, Any]) -> Any:
         if step.kind != "call":
-            definition = action(step.kind).with_options(step.label, step.retry, step.timeout_seconds)
+            definition = _with_options(action(step.kind), step.label, step.retry, step.timeout_seconds)
             # A row step tells the document's operators from values by the options as they were written.
             written = (step.options,) if step.kind in ROW_KINDS else ()
             return await self._ctx._step(definition, ({**step.options, **arguments}, *written), {})
@@ -114,7 +117,7 @@ class EngineHost:
             raise Mismatch(f"a worker whose app offers the step {name}")
         # A flow may shorten the step's own timeout, and not lengthen it.
         timeout = min(filter(None, (step.timeout_seconds, offered.timeout_seconds)), default=None)
-        definition = offered.with_options(step.label, step.retry, timeout)
+        definition = _with_options(offered, step.label, step.retry, timeout)
         try:
             call = self._ctx._step(definition, *_arguments_for(offered, as_value(arguments.get("input"))))
         except BadInput as error:
