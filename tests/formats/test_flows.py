@@ -24,10 +24,11 @@ async def _flow_at(settings, url):
 def test_a_stored_flow_finishes_its_runs_and_keeps_its_address(fleet, tenant):  # noqa: F811
     fixture.restore(fleet.settings, fixture.read(path := fixture.DIRECTORY / "format-1-flows.jsonl"))
     client, here = tenant.client, {"workspace": tenant.name}
+    # A fixture has no indexes, until a worker makes them.
+    fleet.start(APP, **SETTINGS)
     (form,) = client.forms.list(assignee="amy", **here)
     assert (form.run_id, form.title) == ("open", "Pay 119.00?")
     client.forms.answer(form.url, {"tip": 1})
-    fleet.start(APP, **SETTINGS)
     assert [tenant.run(each).result(90) for each in ("open", "answered")] == ["paid 120.00", "paid 119.10"]
     url = client.flows.webhook("approve", **here)
     assert digest_of(url[-32:]) in path.read_text() and asyncio.run(_flow_at(fleet.settings, url)) == "approve"
