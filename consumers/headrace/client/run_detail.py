@@ -71,6 +71,9 @@ async def read_detail(connection: Connection, workspace: str, run_id: str, *, lo
     entries = [entry for page in pages for entry in page.entries]
     ending = next((entry for entry in reversed(entries) if isinstance(entry, Ended)), None)
     spans = timeline(head, _without_first(pages, len(entries) - _ENTRIES_SHOWN), refused)
+    # A letter that is being refused is in both reads.
+    refusals = {(each.kind, each.id) for each in refused}
+    letters = [each for each in letters if (each.kind, each.id) not in refusals]
     child_ids = list(dict.fromkeys(span.child_id for span in spans if span.child_id))
     children = await listing.heads([scoped(workspace, each) for each in child_ids[-_CHILDREN_SHOWN:]])
 
