@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 import threading
+from contextlib import suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -220,6 +221,27 @@ def test_one_workspace_cannot_use_up_the_connections():
 
     with http_server(lambda request: (request.path == "/" or release.wait(30)) and request.reply()) as server:
         asyncio.run(scenario(server))
+
+
+@pytest.mark.parametrize("url", ["http://api.test/", "https://api.test/"])
+def test_a_request_that_is_cancelled_at_any_moment_ends_and_leaves_no_socket(url):
+    async def scenario(listener, turns):
+        network, _ = stand_in(listener.getsockname()[1], {"api.test": [PUBLIC]})
+        task = asyncio.create_task(get(network, "w", url))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=10)
+        assert task.cancelled(), turns
+        with suppress(BlockingIOError), listener.accept()[0] as connection, suppress(ConnectionResetError):
+            connection.setblocking(False)
+            while await asyncio.wait_for(asyncio.get_running_loop().sock_recv(connection, 65536), 10):
+                pass
+
+    for turns in range(30):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setblocking(False)
+            asyncio.run(scenario(listener, turns))
 
 
 def test_no_socket_is_left_by_idle_workspaces_or_cancelled_requests(monkeypatch):

@@ -2,10 +2,10 @@
 
 import asyncio
 import socket
-import ssl
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +18,7 @@ from headrace.fleet.flows.http.errors import HttpError, HttpRefused
 Resolve = Callable[[str, str], Awaitable[Sequence[str]]]
 Connect = Callable[[str, int, float | None], Awaitable[httpcore.AsyncNetworkStream]]
 
+_opened: ContextVar[list[httpcore.AsyncNetworkStream]] = ContextVar("opened")
 _LOOKUP_THREADS = 64
 _LOOKUPS_A_WORKSPACE = 4
 # How long an address is tried if the host has another.
@@ -69,33 +70,30 @@ class GuardedBackend(httpcore.AsyncNetworkBackend):
             raise HttpRefused("its address is not public, and the operator has not listed it in `flows.allow_networks`")
         for address in permitted[:-1]:
             with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
-                return _Stream(await self._connect(address, port, _ADDRESS_SECONDS))
-        return _Stream(await self._connect(permitted[-1], port, timeout))
+                return await self._open(address, port, _ADDRESS_SECONDS)
+        return await self._open(permitted[-1], port, timeout)
+
+    async def _open(self, address: str, port: int, timeout: float | None) -> httpcore.AsyncNetworkStream:
+        task = asyncio.current_task()
+        assert task is not None
+        cancels, stream = task.cancelling(), await self._connect(address, port, timeout)
+        _opened.get().append(stream)
+        # AnyIO takes a cancel that comes as it connects for one of its own, and goes on.
+        if task.cancelling() > cancels:
+            raise asyncio.CancelledError
+        return stream
 
 
-class _Stream(httpcore.AsyncNetworkStream):
-    """httpcore's own leaves its socket open if it is cancelled during the TLS handshake."""
-
-    def __init__(self, stream: httpcore.AsyncNetworkStream) -> None:
-        self._stream = stream
-
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return await self._stream.read(max_bytes, timeout)
-
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        await self._stream.write(buffer, timeout)
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-    async def start_tls(
-        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
-    ) -> httpcore.AsyncNetworkStream:
-        try:
-            return await self._stream.start_tls(ssl_context, server_hostname, timeout)
-        except asyncio.CancelledError:
-            await self._stream.aclose()
-            raise
-
-    def get_extra_info(self, info: str) -> Any:
-        return self._stream.get_extra_info(info)
+@asynccontextmanager
+async def closing_if_cancelled() -> AsyncIterator[None]:
+    """Around a request. httpcore leaves a new socket open if it is cancelled in the TLS handshake, or just after."""
+    streams: list[httpcore.AsyncNetworkStream] = []
+    token = _opened.set(streams)
+    try:
+        yield
+    except asyncio.CancelledError:
+        for stream in streams:
+            await stream.aclose()
+        raise
+    finally:
+        _opened.reset(token)

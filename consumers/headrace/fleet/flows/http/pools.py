@@ -15,7 +15,7 @@ import httpcore
 import httpx
 
 from headrace.fleet.flows.http.addresses import AddressGuard
-from headrace.fleet.flows.http.connecting import Connect, GuardedBackend, Resolve, Resolver
+from headrace.fleet.flows.http.connecting import Connect, GuardedBackend, Resolve, Resolver, closing_if_cancelled
 from headrace.flows import limits
 from headrace.sdk.steps import running_step
 
@@ -109,6 +109,7 @@ def _weight(pool: _Pool) -> int:
 async def _send(pool: httpcore.AsyncConnectionPool, request: httpx.Request) -> httpcore.Response:
     url = request.url
     target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
-    return await pool.handle_async_request(
-        httpcore.Request(request.method, target, headers=request.headers.raw, content=request.content)
-    )
+    async with closing_if_cancelled():
+        return await pool.handle_async_request(
+            httpcore.Request(request.method, target, headers=request.headers.raw, content=request.content)
+        )
