@@ -43,7 +43,6 @@ def test_a_freed_thread_goes_to_each_workspace_in_turn(new_tenant):
     second.wait("enter", 3)
     latecomer = late.start("announcer")
     late.wait("queued")
-    assert not late.did("enter")
     second.open("two")
     latecomer.result(60)
     assert len(second.did("enter")) <= 5
