@@ -1,11 +1,9 @@
 """A flow's rate beside Python's, and a quiet tenant's latency while another's flows pass every limit."""
 
-import multiprocessing
 import statistics
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.synchronize import Event
 from typing import Any
 
@@ -13,9 +11,10 @@ import headrace
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import Results
 from benchmarks.scenarios._flows_app import APP
+from benchmarks.scenarios._sender import sending
 from benchmarks.scenarios._tenant_latency import latency
 from benchmarks.scenarios._tenant_load import drain, limits
-from benchmarks.services import Namespace, Services, namespace, services, worker
+from benchmarks.services import Services, namespace, services, worker
 
 _WORKSPACES = 20
 _THREE_CALLS = {
@@ -97,7 +96,7 @@ def _latencies(on: Services, seconds: float) -> dict[str, dict[str, float]]:
             client.flows.publish({"name": name, "steps": steps}, workspace="costly")
         latency(client, 2)
         figures = {"idle": latency(client, seconds / 4)}
-        with _passing_limits(space):
+        with sending("the costly flows", _start_again_and_again, space.settings):
             figures["costly flows"] = latency(client, seconds)
         heads = space.database.runs.find({"workspace": "costly", "parent": None})
         passed = Counter(each["workflow"] for each in heads if each.get("error", {}).get("code") == "LIMIT_EXCEEDED")
@@ -108,21 +107,6 @@ def _latencies(on: Services, seconds: float) -> dict[str, dict[str, float]]:
         print(f"{name}: p50 {each['p50_ms']:.1f} ms, p99 {each['p99_ms']:.1f} ms, {ratio:.1f} of idle p50 (target 10)")
     print(f"runs that passed a limit: {dict(passed)}")
     return figures
-
-
-@contextmanager
-def _passing_limits(space: Namespace) -> Iterator[None]:
-    """From a process of its own, so that it does not delay the client that is timed."""
-    spawn = multiprocessing.get_context("spawn")
-    sender = spawn.Process(target=_start_again_and_again, args=(space.settings, stop := spawn.Event()))
-    sender.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        sender.join()
-    if sender.exitcode:
-        raise BenchmarkError("the costly flows' sender failed")
 
 
 def _start_again_and_again(settings: dict[str, Any], stop: Event) -> None:

@@ -1,17 +1,15 @@
 """A quiet workspace's latency while another floods, and while another runs long blocking steps."""
 
 import asyncio
-import multiprocessing
 import time
 from argparse import ArgumentParser
-from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing.synchronize import Event
 from typing import Any
 
 import headrace
-from benchmarks.processes import BenchmarkError, Meter
+from benchmarks.processes import Meter
 from benchmarks.results import Results
+from benchmarks.scenarios._sender import sending
 from benchmarks.scenarios._tenant_app import APP
 from benchmarks.scenarios._tenant_latency import latency
 from benchmarks.scenarios._tenant_limits import VERY_HIGH, set_limits
@@ -38,22 +36,6 @@ def _send(settings: dict[str, Any], per_second: int, stop: Event) -> None:
             sent += len(client.start_many("on_threads", [0] * owed, workspace="flooding"))
 
 
-@contextmanager
-def _flooding(space: Namespace, per_second: int) -> Iterator[None]:
-    """From a process of its own, so that it does not delay the client that is timed."""
-    spawn = multiprocessing.get_context("spawn")
-    stop = spawn.Event()
-    sender = spawn.Process(target=_send, args=(space.settings, per_second, stop))
-    sender.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        sender.join()
-    if sender.exitcode:
-        raise BenchmarkError("the flood's sender failed")
-
-
 def run(results: Results, seconds: float, flood: int, slow_runs: int) -> None:
     with (
         services() as on,
@@ -72,7 +54,7 @@ def run(results: Results, seconds: float, flood: int, slow_runs: int) -> None:
 
         # With the default hard limit, most of the flood would be failed instead of held.
         set_limits(space, "flooding", hard=VERY_HIGH)
-        with _flooding(space, flood):
+        with sending("the flood", _send, space.settings, flood):
             child.wait_until(lambda: stored("flooding") > flood)
             before, began = stored("flooding"), time.monotonic()
             figures["flood"] = latency(client, seconds)
