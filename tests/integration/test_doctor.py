@@ -103,7 +103,6 @@ def test_too_few_threads(fleet, settings):
     assert 150 < report.drain_seconds < 3000
 
 
-@pytest.mark.slow
 def test_cpu(fleet, settings):
     worker = fleet.start(APP, "--role", "consumer", max_in_flight=50, **STEADY)
     send(settings, "computing", 6000)

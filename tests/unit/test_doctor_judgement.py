@@ -25,9 +25,12 @@ def reading(seconds, *lags, lane="WorkFlow", age=9.0, **stored):
     return BacklogReading(seconds, partitions, **stored)
 
 
-def beats(cores=0.1, delay=0.001, commit=0.005, busy=0, runs=5, slots=1000, lane="WorkFlow"):
+def beats(cores=0.1, delay=0.001, commit=0.005, busy=0, runs=5, slots=1000, lane="WorkFlow", waited=0.0):
     lanes = (LaneLoad(lane, 10, busy, runs, slots),)
-    return [Heartbeat("w", 1000 * at, "all", "h", 1, cores * at, commit, delay, 0, lanes) for at in range(4)]
+    return [
+        Heartbeat("w", 1000 * at, "all", "h", 1, cores * at, commit, delay, 0, lanes, cpu_wait_seconds=waited * at)
+        for at in range(4)
+    ]
 
 
 def verdict(*workers, lags=(500, 500), **options):
@@ -53,6 +56,8 @@ THREADS, CPU, MONGODB = ("threads", "threads", True), ("cpu", "replicas", True),
         (beats(cores=0.95), CPU),
         (beats(cores=0.95, busy=10), CPU),
         (beats(cores=0.2, delay=0.3, commit=0.9), CPU),
+        (beats(cores=0.4, waited=0.55, runs=1000), CPU),
+        (beats(cores=0.2, waited=0.2, busy=10), THREADS),
         (beats(commit=0.4, runs=1000), MONGODB),
         (beats(commit=0.9, delay=0.03), MONGODB),
         (beats(runs=1000), ("slots", "max_in_flight", True)),

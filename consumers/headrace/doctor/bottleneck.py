@@ -91,10 +91,21 @@ def _worker_limit(beats: Sequence[Heartbeat], lane: str) -> Bottleneck | None:
     if not loads or beats[-1].unhealthy is not None:
         return None
     first, last = beats[0], beats[-1]
-    cores = (last.cpu_seconds - first.cpu_seconds) * 1000 / max(1, last.expires - first.expires)
+    seconds = max(1, last.expires - first.expires) / 1000
+    cores = (last.cpu_seconds - first.cpu_seconds) / seconds
+    waited = (last.cpu_wait_seconds - first.cpu_wait_seconds) / seconds
     delay = median(beat.loop_delay_seconds for beat in beats)
     commit = median(beat.commit_seconds for beat in beats)
-    # A process that shares its cores never gets a whole one, but its event loop still falls behind.
+    if cores < _FULL <= cores + waited:
+        return Bottleneck(
+            "cpu",
+            f"A worker gets {cores:.0%} of a core, and waits for one for {waited:.0%} of the time.",
+            "replicas",
+            "Give it a whole core: raise its CPU limit or request, or move other work off its machine. Or add replicas"
+            " (`headrace scale --replicas N`) on other machines.",
+            replicas_help=True,
+        )
+    # Where waits for a core are not known, the event loop of a process that shares one still falls behind.
     if cores >= _FULL or (delay >= _BUSY_LOOP_SECONDS and commit < _TURNS_PER_COMMIT * delay):
         return Bottleneck(
             "cpu",

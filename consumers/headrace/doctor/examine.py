@@ -138,7 +138,8 @@ class _Examination:
         while self._stored:
             store = self._stored.store
             beats = [msgspec.convert(document, Heartbeat) for document in await store.workers.all()]
-            self._silent = [beat for beat in beats if beat.expires <= store.now() and beat.lanes]
+            # A worker may freeze on its first run, before a heartbeat has told of its lanes.
+            self._silent = [beat for beat in beats if beat.expires <= store.now() and beat.role != "quarantine"]
             for beat in beats:
                 if beat.expires > store.now() and beat.lanes:
                     self._beats.setdefault(beat.id, {})[beat.expires] = beat

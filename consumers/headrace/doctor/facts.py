@@ -69,6 +69,8 @@ class Heartbeat(Struct, frozen=True):
     quarantine: QuarantineLoad = QuarantineLoad()
     # The fingerprints of its `encryption.keys`.
     master_keys: tuple[str, ...] = ()
+    # How long its event loop has waited for a core.
+    cpu_wait_seconds: float = 0.0
 
 
 class BacklogReading(Struct, frozen=True):

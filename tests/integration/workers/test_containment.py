@@ -115,9 +115,9 @@ def test_doctor_names_steps_with_no_timeout_that_hold_a_lanes_threads(rig, cli):
     rig.wait_completed(len(runs), workflow="slow")
 
 
-@pytest.mark.slow
 def test_doctor_says_so_when_a_step_holds_pythons_lock_in_the_only_worker(rig, cli):
-    worker = rig.worker(app=APP, delivery__dead_after_seconds=2)
+    # With a beat a second, the worker nearly always freezes before one has told of its lanes.
+    worker = rig.worker(app=APP, delivery__dead_after_seconds=10)
     rig.client.start("backtracks")
 
     def errors():

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -92,10 +93,11 @@ class WorkerProcess:
 
     def start_heartbeat(self, about: Callable[[], Document]) -> None:
         """On a thread and a connection of its own, so that no step can stop it."""
+        loop_thread = threading.get_native_id()
 
         def keep() -> None:
             try:
-                uvloop.run(self._keep_alive(about))
+                uvloop.run(self._keep_alive(about, loop_thread))
             except Exception as error:
                 if not self.closed:
                     self.executor.tasks.loop.call_soon_threadsafe(self.executor.tasks.fail, error)
@@ -112,12 +114,13 @@ class WorkerProcess:
             except TimeoutError:
                 log.warning("worker.not_signed_off")
 
-    async def _keep_alive(self, about: Callable[[], Document]) -> None:
+    async def _keep_alive(self, about: Callable[[], Document], loop_thread: int) -> None:
         process = {"host": socket.gethostname(), "pid": os.getpid()}
         store = Store(MongoDatabase(self.executor.settings, wait_out_outages=True, outage=self._outage))
 
         def report() -> Document:
             load = {"cpu_seconds": time.process_time(), "loop_delay_seconds": self.watchdog.delay_seconds}
+            load["cpu_wait_seconds"] = _cpu_wait_seconds(loop_thread)
             news = about() | {"unhealthy": self.why_unhealthy(), "stuck": self.why_not_ready()}
             return news | process | load | {"clock_skew_ms": store.now() - time.time_ns() // 1_000_000}
 
@@ -141,3 +144,11 @@ class WorkerProcess:
             if time.monotonic() > self._exit_by:
                 log.error("worker.stalled", outcome="it could not drain, so other workers take its runs")
                 os._exit(1)
+
+
+def _cpu_wait_seconds(thread: int) -> float:
+    """How long a thread has been ready to run and had no core. Only Linux says."""
+    try:
+        return int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1]) / 1e9
+    except (OSError, LookupError, ValueError):
+        return 0.0
