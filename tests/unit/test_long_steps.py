@@ -2,12 +2,22 @@
 
 import asyncio
 import base64
-from datetime import UTC, datetime, timedelta
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any, NamedTuple
+from uuid import UUID
 
+import msgspec
 import pytest
+from pydantic import BaseModel, create_model
 
 import headrace
 from headrace import current_step
+from headrace.model.payloads import with_types
+from headrace.sdk.streams import decode_checkpoint
+from headrace.sdk.values import shapes
 from headrace.store.schema import RUNS
 from headrace.testing import Kit
 from tests.apps import streaming
@@ -27,9 +37,40 @@ def test_each_call_gets_its_own_last_checkpoint(kit):
     assert run.result() == [[3, 3, "a"], [3, 3, "b"], [1, 1, None]]
 
 
-def test_a_checkpoint_keeps_standard_types_across_owners():
-    value = {"at": datetime(2030, 1, 1, tzinfo=UTC), "seen": {1, 2}, "raw": b"\xff\x01"}
+class Stage(Enum):
+    READING = 1
 
+
+class Place(NamedTuple):
+    page: int
+    day: date
+
+
+class Totals(BaseModel):
+    sums: dict[str, Decimal]
+
+
+class Cursor(msgspec.Struct):
+    after: UUID
+
+
+@dataclass
+class Progress:
+    stage: Stage
+    place: Place
+    more: Any = None
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"at": datetime(2030, 1, 1, tzinfo=UTC), "seen": {1, 2}, "raw": b"\xff\x01"},
+        Progress(Stage.READING, Place(3, date(2030, 1, 1)), [Totals(sums={"a": Decimal("1.10")})]),
+        {Stage.READING: Cursor(UUID(int=7))},
+        Stage.READING,
+    ],
+)
+def test_a_checkpoint_keeps_its_types_across_owners(value):
     def resume():
         if (found := current_step().last_checkpoint) is None:
             current_step().checkpoint(value)
@@ -38,6 +79,29 @@ def test_a_checkpoint_keeps_standard_types_across_owners():
 
     with kit_of(resume) as kit:
         assert kit.client.start("main").result() == [True]
+
+
+def test_a_checkpoint_that_no_longer_fits_its_class_fails_clearly_and_is_kept_for_a_retry(monkeypatch):
+    def resume():
+        if (found := current_step().last_checkpoint) is None:
+            current_step().checkpoint(Totals(sums={}))
+            monkeypatch.setitem(globals(), "Totals", create_model("Totals", currency=(str, ...)))
+            raise headrace.RetryAfter(1)
+        return found.sums
+
+    with kit_of(resume) as kit:
+        run = kit.client.start("main")
+        with pytest.raises(headrace.RunFailed, match="no longer fits its class"):
+            run.result()
+        monkeypatch.undo()
+        run.retry()
+        assert run.result() == [{}]
+
+
+def test_a_checkpoint_cannot_name_a_class_that_acts(tmp_path):
+    shape = ["items", ["subprocess", "Popen"], [shapes.PLAIN] * 2]
+    command = ["touch", str(tmp_path / "ran")]
+    assert decode_checkpoint(with_types(msgspec.json.encode(command), shapes.pack(shape)), "act") == command
 
 
 def test_large_checkpoints_do_not_pile_up(kit):

@@ -1,21 +1,22 @@
 """What a step writes while it executes, as it is stored. A worker and the test kit check it alike."""
 
+import sys
+from enum import Enum
 from typing import Any, Protocol
 
 import msgspec
 
 from headrace.model import payloads
-from headrace.model.errors import BadInput, Code, Refused
+from headrace.model.errors import BadInput, Code, Fatal, Refused
 from headrace.model.notices import warn_once
 from headrace.model.streams import MAX_CHECKPOINT_BYTES, MAX_CHUNK_BYTES, MAX_PROGRESS_BYTES, MAX_STREAMS_PER_CALL
 from headrace.sdk.codec import encode
 from headrace.sdk.values import shapes
-from headrace.sdk.values.hints import Hint
+from headrace.sdk.values.hints import is_record
 from headrace.sdk.values.rebuild import Rebuilder
 
 BINARY = (bytes, bytearray, memoryview)
 _encode = msgspec.json.Encoder().encode
-_ANY = Hint(Any)
 
 
 class StreamWriter(Protocol):
@@ -59,13 +60,34 @@ def encode_checkpoint(value: Any) -> bytes:
     return _within(encode(value, "a checkpoint"), MAX_CHECKPOINT_BYTES, "a checkpoint")
 
 
+class _ImportedClasses:
+    """No hint says what a checkpoint holds. But only its step wrote it, so it may name any class of data."""
+
+    def find_class(self, module: str, name: str) -> type | None:
+        kind: Any = sys.modules.get(module)
+        for part in name.split("."):
+            kind = getattr(kind, part, None)
+        if isinstance(kind, type) and (is_record(kind) or issubclass(kind, Enum) or hasattr(kind, "_fields")):
+            return kind
+        return None
+
+
 def decode_checkpoint(data: bytes, step: str) -> Any:
     value = payloads.decode(data)
     if types := payloads.types_of(data):
-        rebuilder = Rebuilder(_ANY)
-        value = rebuilder.value(value, shapes.unpack(types))
+        rebuilder = Rebuilder(_ImportedClasses())
+        try:
+            value = rebuilder.value(value, shapes.unpack(types))
+        except Exception as error:
+            raise Fatal(
+                f"the checkpoint of step {step} no longer fits its class ({type(error).__name__}); give new fields "
+                "defaults, and retry the run"
+            ) from None
         for name in rebuilder.unknown[:1]:
-            warn_once(f"The checkpoint of step {step} has a {name}, which comes back as plain JSON")
+            warn_once(
+                f"The checkpoint of step {step} has a {name}, which comes back as plain JSON; use a dataclass, model, "
+                "struct, named tuple or enum that is defined at the top of a module"
+            )
     return value
 
 

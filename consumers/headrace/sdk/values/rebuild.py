@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 import pydantic
@@ -16,14 +16,18 @@ from headrace.sdk.values.shapes import PLAIN, Shape
 _PARSERS: Any = (pydantic.Json, pydantic.BeforeValidator, pydantic.PlainValidator, pydantic.WrapValidator)
 
 
+class Classes(Protocol):
+    def find_class(self, module: str, name: str) -> type | None: ...
+
+
 class Rebuilder:
     """It raises if the shape does not fit.
 
     With `as_json`, and within a class that the hint does not name, only what the JSON has lost is put back.
     """
 
-    def __init__(self, hint: Hint, *, as_json: bool = False) -> None:
-        self._hint = hint
+    def __init__(self, classes: Classes, *, as_json: bool = False) -> None:
+        self._classes = classes
         self._as_json = as_json
         self._guesses = 0
         # The classes that it could not give back.
@@ -43,7 +47,7 @@ class Rebuilder:
             case ["base64", name]:
                 return (bytearray if name[1] == "bytearray" else bytes)(base64.b64decode(json))
             case ["secret", name, own, inner]:
-                kind = standard_class(*name) or self._hint.find_class(*name) or pydantic.Secret
+                kind = standard_class(*name) or self._classes.find_class(*name) or pydantic.Secret
                 return kind(self.value(own, inner)) if issubclass(kind, SECRETS) else json
             case ["scalar", name] if found := self._class(name):
                 return hint_of(found).validate(json)
@@ -53,7 +57,7 @@ class Rebuilder:
         return json
 
     def _class(self, name: list[str]) -> type | None:
-        kind = None if self._as_json else standard_class(*name) or self._hint.find_class(*name)
+        kind = None if self._as_json else standard_class(*name) or self._classes.find_class(*name)
         if kind is None and name[1] not in ("list", "dict"):
             self.unknown.append(name[1])
         return kind
