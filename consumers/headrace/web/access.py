@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from headrace.web.authentication import NOBODY, Caller
 from headrace.web.bodies import MAX_LARGE_BODY_BYTES, HeldBody
 from headrace.web.paths import API, from_segment
-from headrace.web.problems import ProblemError, explain
+from headrace.web.problems import ProblemError, drop_frames, explain
 from headrace.web.request import ApiRequest, WebServices
 from headrace.web.routes.runs import start_without_waiting
 
@@ -47,7 +47,11 @@ class AccessMiddleware:
         self._held_bytes: Counter[str | None] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] = scope["raw_path"].decode("latin-1")
+        path = scope["raw_path"].decode("latin-1")
+        # Some providers' settings pages add a slash to the address that they are given.
+        if path.endswith("/") and _HOOK.fullmatch(path[:-1]):
+            path = path[:-1]
+        scope["path"] = path
         is_api, begun = path.startswith("/api/"), False
         held = HeldBody(self._held_bytes)
 
@@ -69,6 +73,7 @@ class AccessMiddleware:
             # The framework answers an error through `explain`, and then raises it again.
             if not begun:
                 await explain(error)(scope, receive, send_with_headers)
+            drop_frames(error)
         finally:
             held.free()
             # An idle connection keeps its last request's scope.

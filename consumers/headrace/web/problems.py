@@ -67,9 +67,16 @@ def _without_tracebacks(value: object) -> object:
 
 def explain(error: Exception) -> Response:
     refusal = _as_problem(error)
+    drop_frames(error)
     detail = refusal.detail.encode(errors="replace").decode()
     problem = Problem(HTTPStatus(refusal.status).phrase, refusal.status, refusal.code, detail)
     return Response(encode_exactly(problem), refusal.status, refusal.headers, PROBLEM_TYPE)
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """An error and its frames often refer to each other, and would keep a large body until the next collection."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def _as_problem(error: Exception) -> ProblemError:

@@ -102,8 +102,9 @@ async def _run(services: WebServices, listener: socket.socket, linger_seconds: i
     _log.info("serve.started", url=f"http://{host}:{port}/", max_connections=connections.bounds.connections)
     # Full collections would otherwise walk every imported module while requests wait.
     gc.freeze()
-    # A full one still walks every open reader of a stream: up to 90 ms for 1,000. So they are made rarer.
-    gc.set_threshold(700, 10, 100)
+    # A full one still walks every open reader of a stream: 150 ms for 1,000. The first number is more than a poll for
+    # those readers makes and frees, so that only real growth leads to one.
+    gc.set_threshold(10_000, 2, 30)
     chores = list(map(asyncio.create_task, (services.history.keep(), connections.watch(), services.readers.watch())))
     try:
         await server.serve([listener])

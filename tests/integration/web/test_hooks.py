@@ -96,6 +96,7 @@ def test_what_is_refused_or_only_looks_changes_nothing(site):
         assert anyone.post(url[:-32] + token, json={"approved": True}).status_code == 404
     assert "POST" in anyone.get(url, params={"approved": "true"}).json()["detail"]
     assert anyone.head(url).status_code == 200
+    assert anyone.post(f"{url}/", data={"approved": "maybe"}).status_code == 422
     assert anyone.put(url, json={"approved": True}).status_code == 405
     preflight = anyone.options(url, headers={"access-control-request-headers": "content-type,x-signature"})
     assert preflight.headers["access-control-allow-headers"] == "content-type,x-signature"

@@ -1,10 +1,12 @@
 """What clients can make a real server hold."""
 
+import json
 import socket
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import psutil
+import pytest
 
 from headrace.web.bodies import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_WORKSPACE_BYTES
 from tests.support.waiting import wait_for
@@ -52,3 +54,17 @@ def test_one_workspaces_stalled_bodies_keep_out_only_its_own_large_ones(server, 
             stall(stack, None)
         assert (post("a/b", 100).status_code, post("a/b", 800_000).status_code) == (422, 503)
     wait_for(lambda: post("acme", 800_000).status_code == 422)
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "wrong"),
+    [("runs?wait=1", "input", {"workflow": "w", "tags": {"": ""}}), ("runs/r/signal", "payload", {"name": ""})],
+)
+def test_large_bodies_that_are_refused_are_not_kept(server, keys, path, field, wrong):
+    memory = psutil.Process(server.process.pid).memory_info
+    body, before = json.dumps({field: "a" * 30_000_000, **wrong}).encode(), memory().rss
+    with server.client(keys["acme"]) as api:
+        for _ in range(12):
+            answer = api.post(f"/workspaces/acme/{path}", content=body, headers={"content-type": "application/json"})
+            assert answer.status_code == 422
+    assert memory().rss - before < 5 * len(body)
