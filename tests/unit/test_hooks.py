@@ -431,10 +431,18 @@ async def mistaken(ctx, mistake: str):
             await ctx.race(ctx.hook(), ctx.sleep(1))
         case "named":
             ctx.hook(type="Approval")
+        case "valued":
+            ctx.hook(type={"approved": bool})
 
 
 @pytest.mark.parametrize(
-    ("mistake", "advice"), [("awaited", r"await hook\.wait"), ("raced", "takes ctx calls"), ("named", "type itself")]
+    ("mistake", "advice"),
+    [
+        ("awaited", r"await hook\.wait"),
+        ("raced", "takes ctx calls"),
+        ("named", "type itself"),
+        ("valued", "write type=dict"),
+    ],
 )
 def test_a_common_mistake_is_named(kit, mistake, advice):
     with pytest.raises(headrace.RunFailed, match=advice):

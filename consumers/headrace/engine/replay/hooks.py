@@ -19,6 +19,7 @@ from headrace.model.runs import failure
 from headrace.sdk.callbacks import Callback, Headers
 from headrace.sdk.codec import UNHINTED, Codec
 from headrace.sdk.steps import running_step
+from headrace.sdk.values.hints import is_record
 from headrace.sdk.values.schemas import json_schema_of
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ _NO_PUBLIC_URL = (
 def open_hook(generation: "Generation", hint: Any, name: str | None, of_entity: bool) -> "RunHook":
     if isinstance(hint, str):
         raise TypeError("ctx.hook(type=) takes the type itself, not its name; to name the hook, use name=")
+    if isinstance(hint, dict | list | int | float) or is_record(type(hint)):
+        raise TypeError(f"ctx.hook(type=) takes a type, and not a value of one: write type={type(hint).__name__}")
     codec, schema = _checks_of(hint)
     if name is None:
         name = hint.__name__ if isinstance(hint, type) and hint is not UNHINTED else "callback"
