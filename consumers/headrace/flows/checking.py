@@ -13,7 +13,8 @@ from headrace.flows import definition, limits
 from headrace.flows.definition import Content
 from headrace.flows.fields import fit_field, fit_input
 from headrace.flows.literals import faults_in_literals
-from headrace.flows.reading import Document, Path, place_of
+from headrace.flows.places import Path, place_of
+from headrace.flows.reading import Document
 from headrace.flows.row_rules import workspace_faults
 from headrace.flows.schema import KINDS, ROW_KINDS, SCHEMA
 from headrace.flows.step_rules import RULES

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.flows.fields import Fields
-from headrace.flows.reading import Path, place_of
+from headrace.flows.places import Path, place_of
 from headrace.flows.schema import KINDS
 from headrace.flows.templates import Template
 from headrace.flows.values import as_seconds

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from headrace.flows.reading import Path
+from headrace.flows.places import Path
 from headrace.flows.templates import Expression, Secret, Template
 
 BODIES = ("json", "form", "text")

@@ -9,7 +9,7 @@ from headrace.flows import limits
 from headrace.flows.definition import Block, Flow, Step
 from headrace.flows.expressions import ExpressionError, Scope, look_up
 from headrace.flows.fields import fit_input
-from headrace.flows.reading import Path, place_of
+from headrace.flows.places import Path, place_of
 from headrace.flows.templates import Template
 from headrace.flows.values import as_moment, as_seconds, as_text, kind_of, size_of
 from headrace.model.errors import BadInput, Cancelled, Code, CodedError, RunFailed

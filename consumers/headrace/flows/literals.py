@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from headrace.flows.reading import Path
+from headrace.flows.places import Path
 from headrace.flows.templates import Template
 
 _VARIABLES = "input|steps|errors|error|run|item|previous|form|secrets"

@@ -10,9 +10,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from headrace.flows import limits
+from headrace.flows.places import Path, place_of
 from headrace.model.flows import FlowMistake, InvalidFlow
 
-Path = tuple[str | int, ...]
 Source = str | bytes | dict[str, Any]
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -37,10 +37,6 @@ class Document(NamedTuple):
 
     def line_of(self, path: Path) -> int | None:
         return next((line for end in range(len(path), -1, -1) if (line := self.lines.get(path[:end]))), None)
-
-
-def place_of(path: Path) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
 
 
 def read(source: Source) -> Document:

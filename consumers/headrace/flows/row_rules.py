@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from headrace.flows.reading import Path
+from headrace.flows.places import Path
 from headrace.flows.schema import ROW_KINDS
 from headrace.flows.values import kind_of
 from headrace.model.setting_sources import nearest

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.flows import row_rules
 from headrace.flows.http_rules import faults_in_http
-from headrace.flows.reading import Path
+from headrace.flows.places import Path
 
 Faults = Iterator[tuple[Path, str]]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from headrace.flows import limits
-from headrace.flows.reading import Path
+from headrace.flows.places import Path
 from headrace.flows.values import as_text
 
 _TOKENS = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[{}]""", re.DOTALL)

@@ -16,7 +16,8 @@ from headrace.flows.definition import Flow, Step
 from headrace.flows.fields import fit_field, misfits
 from headrace.flows.interpreter import FlowRun, Visit, Work
 from headrace.flows.paths import ACTING, ShownValue, StepPath, path_of, shown_value
-from headrace.flows.reading import Path, Source, read
+from headrace.flows.places import Path
+from headrace.flows.reading import Source, read
 from headrace.flows.values import as_text
 from headrace.model.errors import BadInput, Code, CodedError, StepFailed
 from headrace.model.flows import InvalidFlow

@@ -6,7 +6,7 @@ JSON can be taken for that.
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from msgspec import Raw
@@ -108,11 +108,15 @@ def references_of(holder: Entry | Letter | Reply) -> list[Reference]:
     return [reference for _, types in values_of(holder) if types and (reference := reference_of(types))]
 
 
-def has_large_value(entry: Entry) -> bool:
-    # Nearly every entry is one of these two, and every entry is asked about.
-    if type(entry) is Done or type(entry) is Ended:
-        return len(entry.result) > MAX_BYTES
-    return any(len(json) > MAX_BYTES for json, _ in values_of(entry))
+def has_large_value(entries: Iterable[Entry]) -> bool:
+    for entry in entries:
+        # Nearly every entry is one of these two, and every entry is asked about.
+        if type(entry) is Done or type(entry) is Ended:
+            if len(entry.result) > MAX_BYTES:
+                return True
+        elif any(len(json) > MAX_BYTES for json, _ in values_of(entry)):
+            return True
+    return False
 
 
 def with_values(holder: _Holder, change: Callable[[bytes | Raw, str], Value]) -> _Holder:

@@ -74,6 +74,7 @@ class StepDefinition:
         self.heartbeat_seconds = None if heartbeat_timeout is None else to_seconds(heartbeat_timeout)
         if self.heartbeat_seconds is not None and self.heartbeat_seconds <= 0:
             raise ConfigError(f"the heartbeat_timeout of step {name} must be more than 0")
+        self.has_timer = timeout is not None or heartbeat_timeout is not None
         self.label = ""
         self.app = app
         self.declared = declared
@@ -101,12 +102,9 @@ class StepDefinition:
         self.prepare()
         variant = copy.copy(self)
         variant.label, variant.retry = label or "", retry or self.retry
-        variant.timeout_seconds = self.timeout_seconds if timeout_seconds is None else timeout_seconds
+        if timeout_seconds is not None:
+            variant.timeout_seconds, variant.has_timer = timeout_seconds, True
         return variant
-
-    @property
-    def has_timer(self) -> bool:
-        return self.timeout_seconds is not None or self.heartbeat_seconds is not None
 
     @property
     def origin(self) -> str:

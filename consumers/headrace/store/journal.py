@@ -7,7 +7,18 @@ import msgspec
 
 from headrace.model.call_keys import STATE
 from headrace.model.encrypted import KeyMissing, decrypted
-from headrace.model.journal import Crash, Ended, Entry, Fact, OpenHook, Page, Saved, decode_entries, encode_entries
+from headrace.model.journal import (
+    Crash,
+    Done,
+    Ended,
+    Entry,
+    Fact,
+    OpenHook,
+    Page,
+    Saved,
+    decode_entries,
+    encode_entries,
+)
 from headrace.model.large_values import MARK, references_in
 from headrace.store.database import Database, Document
 from headrace.store.hooks import hook_document
@@ -61,16 +72,23 @@ def draft(key: str, seq: int, epoch: int, entries: Sequence[Entry]) -> Draft:
         data = encode_entries(entries)
     document["entries"] = data
     hooks: tuple[Document, ...] = ()
+    # A reference is among a value's types.
+    may_have_types = False
     for entry in entries:
+        if (type(entry) is Done and entry.notes is None) or (type(entry) is Ended and not entry.types):
+            continue
+        may_have_types = True
         if type(entry) is Saved:
             document["saved"] = True
         elif type(entry) is Fact and entry.call == STATE:
             document["state"] = True
         elif type(entry) is OpenHook and not entry.reused:
             hooks += (hook_document(key, entry),)
-    if data.find(_REFERENCE) >= 0:
+    size_bytes = len(data)
+    if may_have_types and data.find(_REFERENCE) >= 0:
         document["large"] = sum(each.size for each in references_in(data))
-    return Draft(document, len(entries), len(data) + document.get("large", 0), hooks)
+        size_bytes += document["large"]
+    return Draft(document, len(entries), size_bytes, hooks)
 
 
 def claim_draft(key: str, seq: int, epoch: int, crash: Crash | None) -> Draft:

@@ -21,6 +21,22 @@ REPEATS_ALLOWED = 8
 class Driver:
     """Runs tasks whose calls have ended, one after another, until all of them wait."""
 
+    __slots__ = (
+        "__weakref__",
+        "actions",
+        "clock",
+        "closed",
+        "current",
+        "drives",
+        "handling",
+        "ready",
+        "refusals",
+        "runaway",
+        "scopes",
+        "tasks",
+        "unobserved",
+    )
+
     def __init__(self) -> None:
         self.ready: list[Task] = []
         self.tasks: dict[Task, None] = {}

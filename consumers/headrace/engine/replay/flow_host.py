@@ -22,7 +22,7 @@ from headrace.flows import limits
 from headrace.flows.definition import Flow, Step
 from headrace.flows.expressions import ExpressionError, Scope, evaluate_quickly
 from headrace.flows.interpreter import Final, Work
-from headrace.flows.reading import Path, place_of
+from headrace.flows.places import Path, place_of
 from headrace.flows.schema import ROW_KINDS
 from headrace.flows.values import CODEC, as_value
 from headrace.model.call_keys import VALUES

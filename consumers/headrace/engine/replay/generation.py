@@ -48,6 +48,36 @@ def too_large_for_now(data: bytes, what: str) -> BadInput:
 
 
 class Generation(Driver):
+    # Python keeps up to 30 attributes compact by itself, and this has more.
+    __slots__ = (
+        "_chance",
+        "_occurrences",
+        "_others_were_open",
+        "_patches",
+        "_strays",
+        "abandoned",
+        "calls",
+        "children",
+        "clean_ups",
+        "features",
+        "hooks",
+        "hooks_to_close",
+        "last_ended",
+        "muted",
+        "now",
+        "open",
+        "origins",
+        "public_url",
+        "recorded_further",
+        "replaying",
+        "shielded",
+        "signals",
+        "startable",
+        "state",
+        "summary",
+        "wakes",
+    )
+
     def __init__(
         self,
         summary: JournalSummary,

@@ -33,6 +33,7 @@ class RefuseUnread(NamedTuple):
 
 Read = ReadInbox | ReadAside
 MailRequest = Read | RefuseUnread
+_NO_NAMES: frozenset[str] = frozenset()
 
 
 class Mailbox:
@@ -49,7 +50,7 @@ class Mailbox:
         self.seen: set[str] = set()
         self._has_aside = False
         # Names that are known to have nothing set aside.
-        self._none_aside: set[str] = set()
+        self._none_aside = _NO_NAMES
 
     @property
     def is_empty(self) -> bool:
@@ -59,13 +60,13 @@ class Mailbox:
         self.unread = []
         self.more, self._has_aside = page.more, page.has_aside
         # An earlier owner's late write may have set more aside.
-        self._none_aside.clear()
+        self._none_aside = _NO_NAMES
 
     def clear(self) -> None:
         self.new_page(Unread())
 
     def note_none_aside(self, names: Collection[str]) -> None:
-        self._none_aside.update(names)
+        self._none_aside = self._none_aside.union(names)
 
     def next_signal(self, signals: Signals) -> int | None:
         """The position of the first unread signal that the workflow can take."""

@@ -1,6 +1,9 @@
 """What the journal says, kept up to date with no workflow code: enough to end any run properly."""
 
+from collections.abc import Mapping
 from itertools import chain
+from types import MappingProxyType
+from typing import Any
 
 from msgspec import Raw
 
@@ -41,11 +44,34 @@ from headrace.model.letters import Letter, Reply
 from headrace.model.runs import Failure, Head
 
 _PARENT_ENDED = Failure(Code.CANCELLED.value, "Its parent no longer waits for it")
+_EMPTY: Any = MappingProxyType({})
 _LOST_LOCK = (Code.LOCK_OVERDUE, Code.SUPERSEDED)
 
 
 class JournalSummary:
     """One generation: from the run's start, or its last save, to its next save or its end."""
+
+    # Most runs journal only results and an end. So these tables are made when another entry first comes.
+    facts: dict[CallKey, int] = _EMPTY
+    values: dict[CallKey, Fact] = _EMPTY
+    attempts: dict[CallKey, AttemptFailed] = _EMPTY
+    # By call: the starts that had no outcome, and the attempts that operators' retries have voided.
+    unfinished: dict[str, int] = _EMPTY
+    voided: Mapping[CallKey, int] = _EMPTY
+    # The effects that are already recorded, by call or ticket, so that a replay does not repeat them.
+    recorded: set[str] = _EMPTY
+    # Awaited children, by call: those that are wanted, and those that were cancelled and have yet to report.
+    children: dict[CallKey, StartChild] = _EMPTY
+    cancelled: dict[CallKey, StartChild] = _EMPTY
+    _cancelled_orders: dict[str, CallKey] = _EMPTY
+    _forced: set[CallKey] = _EMPTY
+    tickets: dict[str, str] = _EMPTY
+    # For a fork: its children's ids.
+    child_ids: dict[CallKey, str] = _EMPTY
+    hooks: dict[CallKey, OpenHook] = _EMPTY
+    hook_addresses: dict[CallKey, str | None] = _EMPTY
+    # For a hook that a fork has copied: which of `origins` opened it.
+    hook_origins: dict[CallKey, int] = _EMPTY
 
     def __init__(self, head: Head, pending: list[Entry]) -> None:
         self.head = head
@@ -56,22 +82,8 @@ class JournalSummary:
         self.version = head.version
         self.retries = 0
         self.outcomes = 0
-        self.facts: dict[CallKey, int] = {}
-        self.values: dict[CallKey, Fact] = {}
-        self.attempts: dict[CallKey, AttemptFailed] = {}
-        # By call: the starts that had no outcome, and the attempts that operators' retries have voided.
-        self.unfinished: dict[str, int] = {}
-        self.voided: dict[CallKey, int] = {}
-        # The effects that are already recorded, by call or ticket, so that a replay does not repeat them.
-        self.recorded: set[str] = set()
-        # Awaited children, by call: those that are wanted, and those that were cancelled and have yet to report.
-        self.children: dict[CallKey, StartChild] = {}
-        self.cancelled: dict[CallKey, StartChild] = {}
-        self._cancelled_orders: dict[str, CallKey] = {}
-        self._forced: set[CallKey] = set()
         # No child of this generation starts before this time, and none of the next before `children_until`.
         self.children_from = self.children_until = 0
-        self.tickets: dict[str, str] = {}
         # The update being handled, until it is answered.
         self.asking: Letter | None = None
         self.in_flight: CallKey | None = None
@@ -84,13 +96,13 @@ class JournalSummary:
         self.state: bytes | None = None
         # They are not journaled, since a replay sets them again. The owner puts them on the head.
         self.tags = head.tags
-        # For a fork: the identities of the runs that its first entries come from, and its children's ids.
+        # For a fork: the identities of the runs that its first entries come from.
         self.origins: tuple[str, ...] = ()
-        self.child_ids: dict[CallKey, str] = {}
-        self.hooks: dict[CallKey, OpenHook] = {}
-        self.hook_addresses: dict[CallKey, str | None] = {}
-        # For a hook that a fork has copied: which of `origins` opened it.
-        self.hook_origins: dict[CallKey, int] = {}
+
+    def _make_tables(self) -> None:
+        self.facts, self.values, self.attempts, self.unfinished, self.recorded = {}, {}, {}, {}, set()
+        self.children, self.cancelled, self._cancelled_orders, self._forced = {}, {}, {}, set()
+        self.tickets, self.child_ids, self.hooks, self.hook_addresses, self.hook_origins = {}, {}, {}, {}, {}
 
     def add(self, entry: Entry) -> None:
         self.pending.append(entry)
@@ -107,15 +119,19 @@ class JournalSummary:
     def observe(self, entry: Entry) -> None:
         if isinstance(entry, (Done, Failed)):
             self.outcomes += 1
-            self.children.pop(entry.call, None)
+            if self.children:
+                self.children.pop(entry.call, None)
             if self.in_flight == entry.call:
                 self.in_flight = None
         elif isinstance(entry, Ended):
             self.ended, self.tags = entry, entry.tags or self.tags
-        elif isinstance(entry, Outcome):
-            self._observe_outcome(entry)
         else:
-            self._observe_note(entry)
+            if self.facts is _EMPTY:
+                self._make_tables()
+            if isinstance(entry, Outcome):
+                self._observe_outcome(entry)
+            else:
+                self._observe_note(entry)
 
     def _observe_outcome(self, entry: Outcome) -> None:
         self.outcomes += 1

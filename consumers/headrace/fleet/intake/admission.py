@@ -90,9 +90,9 @@ class Admitter:
             grouping.announce,
         )
 
-    def wants_reservation(self, arrival: Arrival, lane: str) -> bool:
+    def wants_reservation(self, arrival: Arrival, lane: str, now: int) -> bool:
         """Whether the lane should reserve room: not if the run cannot start there now, whatever the throttle says."""
-        start, now = arrival.start, self._store.now()
+        start = arrival.start
         rules = self._policy.rules(start.workspace, start.workflow)
         # A fork's first pages are written when it is claimed.
         if start.copy_pages or self.grouping.concerns(arrival):

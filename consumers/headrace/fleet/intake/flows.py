@@ -22,7 +22,8 @@ class FlowStarts:
     async def prepare(self, arrivals: Iterable[Arrival]) -> None:
         """Load the flows that these may be for. A name that nothing has may have been published a moment ago."""
         flows, known = self._flows, self._flows.catalog.newest
-        starts = [each.start for each in arrivals if flows.has_any or each.start.workflow not in known]
+        has_any = flows.has_any
+        starts = [each.start for each in arrivals if has_any or each.start.workflow not in known]
         await flows.load(workspaces := {start.workspace for start in starts})
         if any(each.workflow not in known and not flows.in_force(each.workspace, each.workflow) for each in starts):
             await self._policy.refresh(0)

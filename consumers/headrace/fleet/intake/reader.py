@@ -96,7 +96,7 @@ class Intake:
             await self._policy.refresh()
             counter = self._metrics.messages.labels(topics.label(records[0].lane))
             work = deque(await self._translate(list(records)))
-            await self._admitter.flow_starts.prepare(each for _, each in work if isinstance(each, Arrival))
+            await self._admitter.flow_starts.prepare([each for _, each in work if type(each) is Arrival])
             limit = (
                 _BATCH_OF_GROUPED if work and all(isinstance(e, Arrival) and is_grouped(e) for _, e in work) else BATCH
             )
@@ -190,7 +190,7 @@ class Intake:
 
     def _plan_start(self, arrival: Arrival, batch: "_Batch", now: int) -> bool:
         lane, start = self.lane, arrival.start
-        if lane is not None and self._admitter.wants_reservation(arrival, lane.name):
+        if lane is not None and self._admitter.wants_reservation(arrival, lane.name, now):
             answer = lane.admit(
                 start.workspace, self._catalog.known_name(start.workflow), full_size(start.input, start.types), now
             )

@@ -355,7 +355,7 @@ class ActiveRun:
         """
         if self._next_entries:
             self._gather()
-        if any(map(has_large_value, self._unwritten)):
+        if has_large_value(self._unwritten):
             self._committer.store_apart(self, self._unwritten)
             return None
         page = draft(self.head.key, self.seq, self.head.epoch, self._unwritten)

@@ -31,7 +31,7 @@ async def store_apart(values: LargeValues, key: str, entries: Sequence[Entry]) -
         large[reference] = json
         return value
 
-    entries = [with_values(entry, apart) if has_large_value(entry) else entry for entry in entries]
+    entries = [with_values(entry, apart) if has_large_value([entry]) else entry for entry in entries]
     for reference, json in large.items():
         await values.put(key, reference, json)
     return list(entries)
