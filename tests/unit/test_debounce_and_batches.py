@@ -266,3 +266,27 @@ def test_a_batchs_workflow_must_take_a_list():
 
     with pytest.raises(headrace.ConfigError, match="must take a list"):
         Catalog(app)
+
+
+@pytest.mark.parametrize("batch", [None, Batch(max_size=5, max_wait=3)])
+def test_a_merged_start_gives_the_streams_and_state_of_the_run_in_its_place(batch):
+    app = headrace.App()
+
+    @app.step
+    async def tell() -> None:
+        for word in ("a", "b"):
+            await headrace.current_step().stream("words").awrite(word)
+
+    @app.workflow(debounce=Debounce(lambda _: "key", period=5, max_wait=60), batch=batch)
+    async def narrate(ctx, value) -> None:
+        await ctx.step(tell)
+        ctx.set_state("told")
+
+    with Kit(app) as kit:
+        first, second = (kit.client.start(narrate, number) for number in range(2))
+        assert (first.state(), first.streams()) == (None, [])
+        chunks = list(first.stream("words"))
+        assert [chunk.value for chunk in chunks] == ["a", "b"]
+        assert list(second.stream("words", after=chunks[0].id)) == chunks[1:]
+        assert list(second.stream("other")) == []
+        assert (second.describe().status, second.state(), second.streams()) == (Status.MERGED, "told", ["words"])

@@ -158,7 +158,7 @@ class AsyncRun(Generic[Result]):
 
     async def streams(self) -> list[str]:
         """The names of the streams that the run has written, oldest first."""
-        return await self._connection.store.streams.names(self._key)
+        return await self._connection.streams.names(self._key)
 
     def _reader(self, name: str, after: str | None) -> StreamReader:
         return StreamReader(lambda: self._connection.streams, self._key, name, after)

@@ -36,12 +36,16 @@ class Streams:
 
     def __init__(self, store: Store) -> None:
         self.logs = store.streams
+        self.heads = store.heads
         self.pages = StreamPages(store)
         self.outline = BatchedEach(UnsupervisedTasks(), self._outlines, width=2, max_items=200)
 
     def reader(self, key: str, name: str, after: str | None = None) -> "StreamReader":
         """Raises BadInput if `name` or `after` is malformed. It reads nothing yet, and needs no closing."""
         return StreamReader(lambda: self, key, name, after)
+
+    async def names(self, key: str) -> list[str]:
+        return await self.logs.names(key) or await self.logs.names(await self.heads.in_place_of(key))
 
     async def _outlines(self, streams: list[tuple[str, str]]) -> list[_Outline | Exception]:
         distinct = list(dict.fromkeys(streams))
@@ -87,6 +91,8 @@ class StreamReader:
             raise outline
         if not self._after:
             self._seq = outline.last + 1 if outline.begins is None else outline.begins
+        elif outline.last < 0 and await self._follow_merge():
+            return await self.open()
         elif self._seq > outline.last:
             raise BadInput(Code.INVALID_MESSAGE, f"`after` is {self._after}, and the run has no such chunk")
         elif await self._streams().logs.first_from(self._key, self._seq) != self._seq:
@@ -110,6 +116,8 @@ class StreamReader:
             if isinstance(page, Missing):
                 if existed or page is Missing.TRIMMED:
                     raise self._removed()
+                if self._seq == 0 and page is Missing.RUN_ENDED and await self._follow_merge():
+                    return await self.next_chunks()
                 self._ended = True
                 break
             chunks = page.chunks(self.name)
@@ -120,6 +128,13 @@ class StreamReader:
                 self.has_given = True
                 return chunks
         return []
+
+    async def _follow_merge(self) -> bool:
+        """A merged start has no log. Its streams are those of the run that took its place."""
+        if (key := await self._streams().heads.in_place_of(self._key)) == self._key:
+            return False
+        self._key, self._outline = key, None
+        return True
 
     def _removed(self) -> RunFailed:
         return RunFailed(

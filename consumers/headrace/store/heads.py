@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.model.errors import HeadraceError
-from headrace.model.runs import Head, Ongoing, Status, Unclaim
+from headrace.model.runs import Head, Ongoing, Status, Unclaim, scoped, unscoped
 from headrace.store import transitions
 from headrace.store.database import Database, Document, is_missing_index
 from headrace.store.decoding import decode
@@ -78,6 +78,12 @@ class Heads:
             return {}
         found = await self._database.find(RUNS, {"_id": any_of(keys)}, fields=fields)
         return {document["_id"]: document for document in found}
+
+    async def in_place_of(self, key: str) -> str:
+        """The key of the run that has taken a merged start's place. Any other run's is its own."""
+        while run_id := (await self.peek([key], ("merged_into",))).get(key, {}).get("merged_into"):
+            key = scoped(unscoped(key)[0], run_id)
+        return key
 
     async def tombstones(self, keys: Collection[str]) -> set[str]:
         """The keys of those runs that have been deleted, and whose ids are still taken."""

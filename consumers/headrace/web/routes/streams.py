@@ -18,6 +18,7 @@ from headrace.web import events
 from headrace.web.authentication import key_digest
 from headrace.web.contract import EVENTS, Body, CurrentRequest, Routes, Segment
 from headrace.web.open_stream import OpenStream, Right, as_refusal
+from headrace.web.origins import own_url
 from headrace.web.problems import answer
 from headrace.web.readers import Readers, no_such_url
 from headrace.web.request import ApiRequest
@@ -75,7 +76,7 @@ _Key = Annotated[str | None, Depends(_key)]
 @routes.add(f"GET {RUN}/streams", {200: StreamNames})
 async def list_streams(request: CurrentRequest, workspace: Segment, run_id: Segment) -> Response:
     head = await stored_head(request, workspace, run_id)
-    return answer(StreamNames(await request.connection.store.streams.names(head.key)))
+    return answer(StreamNames(await request.connection.streams.names(head.key)))
 
 
 @routes.add(f"GET {RUN}/streams/{{name}}", {200: EVENTS, 204: None})
@@ -104,8 +105,7 @@ async def make_stream_url(
 ) -> Response:
     """Make an address that reads this stream with no key. It may precede the run, and ends with the caller's key."""
     ttl, connection = request.read(MakeStreamUrl).ttl, request.connection
-    # Any other `Host` may be a proxy's, and a guess at its scheme could send the token unencrypted.
-    own = f"http://{http.url.netloc}" if http.url.hostname in ("127.0.0.1", "localhost", "::1") else None
+    own = own_url(http)
     if not (connection.settings.public_url or own):
         raise Refused(stream_urls.NO_PUBLIC_URL)
     url, expires = await stream_urls.make_url(connection, workspace, run_id, name, ttl, server=own, made_by=key)
