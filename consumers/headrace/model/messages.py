@@ -225,14 +225,19 @@ def workspace_of(value: bytes | None, headers: Headers | None) -> str | None:
 
 def origin_time(headers: Headers | None) -> int:
     """When the record behind a dead letter was sent, or 0 if the letter does not say."""
-    header = headers.get(records.ORIGIN_TIMESTAMP, b"") if headers else b""
-    return int(header) if header.isdigit() and len(header) < 19 else 0
+    return _time_in(headers, records.ORIGIN_TIMESTAMP)
 
 
 def order_time(record: Record) -> int:
     """The time that gives a start its place among others."""
-    header = record.headers.get(records.ORDER_TIMESTAMP, b"") if record.headers else b""
-    return max(record.timestamp_ms, int(header)) if header.isdigit() and len(header) < 19 else record.timestamp_ms
+    if not (record.headers and (later := _time_in(record.headers, records.ORDER_TIMESTAMP))):
+        return record.timestamp_ms
+    return max(record.timestamp_ms, later)
+
+
+def _time_in(headers: Headers | None, name: str) -> int:
+    header = headers.get(name, b"") if headers else b""
+    return int(header) if header.isdigit() and len(header) < 19 else 0
 
 
 def delivery_attempt(record: Record) -> int:

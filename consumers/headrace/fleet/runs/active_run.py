@@ -39,7 +39,6 @@ from headrace.engine.replay.letting_go import (
 )
 from headrace.engine.replay.mailbox import Read, ReadInbox, RefuseUnread
 from headrace.engine.replay.recorded import StepCall
-from headrace.engine.replay.summary import is_awaited
 from headrace.engine.rules.capacity import Reservation
 from headrace.engine.rules.delivery import group_size
 from headrace.engine.rules.stream_log import StreamLog
@@ -49,17 +48,18 @@ from headrace.fleet.effects.unattended import UnattendedMail
 from headrace.fleet.runs.attempts import StepAttempt
 from headrace.fleet.runs.containment import contained
 from headrace.fleet.runs.environment import Environment
+from headrace.fleet.runs.handed import HandedLetters
 from headrace.fleet.runs.lane import Lane
 from headrace.fleet.runs.large_values import up_to_large_letter
 from headrace.fleet.runs.limits.waits import had_tickets, ticket_id
 from headrace.fleet.runs.output.restoring import Restored
 from headrace.fleet.runs.output.run_output import AWAITS_FLEET, RunOutput
+from headrace.fleet.runs.run_effects import RunEffects
 from headrace.fleet.runs.size import RunSize
 from headrace.fleet.runs.steps import RunSteps
-from headrace.fleet.runtime.supervision import cause_of
 from headrace.model.encrypted import AWAITS_KEY
 from headrace.model.flows import FlowVersion
-from headrace.model.journal import Done, Effect, Ended, Entry, Forked, LeaveLock, Page, Phase, Saved
+from headrace.model.journal import Done, Effect, Ended, Entry, Forked, Page, Phase, Saved
 from headrace.model.large_values import Reference, full_size, has_large_value
 from headrace.model.letters import Letter, Unread
 from headrace.model.logs import log
@@ -114,18 +114,13 @@ class ActiveRun:
         "_inbox_changed",
         "_isolating",
         "_last_seq",
-        "_lock_is_here",
         "_mail_read",
         "_memory",
         "_next_entries",
         "_next_steps",
-        "_outbox_broken",
-        "_outbox_busy",
-        "_outbox_seq",
         "_outcomes",
         "_queued_since",
         "_reading_mail",
-        "_repeats_effects",
         "_saved_seq",
         "_saves",
         "_size",
@@ -185,9 +180,9 @@ class ActiveRun:
         self._last_seq: int | None = None
         self._unwritten: list[Entry] = []
         self._writing = False
-        self._effects: list[Entry] = []
-        self._outbox_seq = head.outbox
-        self._outbox_busy = self._outbox_broken = self._repeats_effects = False
+        # Most runs have no effects and are handed no letters, so these are made on first need.
+        self._effects: RunEffects | None = None
+        self._handed: HandedLetters | None = None
         # The mail count that was known before the inbox was last read, and the highest seen since.
         self._mail_read = self.mail_known = head.mail
         self._reading_mail = self._inbox_changed = False
@@ -199,11 +194,9 @@ class ActiveRun:
         self.said_tags = head.tags
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0
-        # When its present stay began, and whether its lock's grant and its next update should come from this worker.
+        # When its present stay began, and whether its next update should come from this worker.
         self._idle_since = 0
-        self._lock_is_here = self.is_asked_here = False
-        # The outcomes of handed letters that are not stored yet, each with its sender's future.
-        self._handed: list[tuple[Entry, asyncio.Future[bool]]] = []
+        self.is_asked_here = False
         # What it has done under this claim.
         self._outcomes = self._saves = 0
 
@@ -224,7 +217,9 @@ class ActiveRun:
             for page in pages:
                 journal += page.entries
                 self._stored(page.seq, page.entries)
-            self._saves, self._repeats_effects = 0, bool(self._effects)
+            self._saves = 0
+            if self._effects is not None:
+                self._effects.are_repeats = bool(self._effects.waiting)
         if unread is not None and unread.letters:
             unread = up_to_large_letter(unread)
         if warm_size is None:
@@ -234,7 +229,7 @@ class ActiveRun:
         if self.output is not None:
             self.output.recorded(())
         if unread is not None and unread.encrypted:
-            self._park(AWAITS_KEY)
+            self.park(AWAITS_KEY)
         if self.head.waiting_for:
             self._remove_unwanted_tickets()
         self.advance()
@@ -265,8 +260,8 @@ class ActiveRun:
         if self._unwritten:
             self._writing = True
             self._committer.append(self)
-            if self._effects:
-                self._carry_out()
+            if self._effects is not None and self._effects.waiting:
+                self._effects.carry_out(self, self._committer.outbox, self._steps)
         else:
             self._start_steps()
             if not self._only_awaits_steps():
@@ -302,7 +297,7 @@ class ActiveRun:
             return
         self._writing = False
         if encrypted:
-            self._park(AWAITS_KEY)
+            self.park(AWAITS_KEY)
             return
         self._tell(Loaded(data), self.env.now())
         if self.output is not None:
@@ -376,8 +371,8 @@ class ActiveRun:
         entries = self._unwritten
         self._unwritten = entries[page.size :]
         self._idle_since = 0
-        if self._handed:
-            self._confirm_handed(entries[: page.size])
+        if self._handed is not None:
+            self._handed.confirm(entries[: page.size])
         if self.output is not None:
             self.output.recorded(entries[: page.size])
         if page.size != 1 or type(entries[0]) is not Done:
@@ -396,8 +391,8 @@ class ActiveRun:
     def _only_awaits_steps(self) -> bool:
         """The common case, between two steps: there is nothing more to look at until one ends."""
         steps, decision = self._steps, self._decision
-        undone = self._effects or self._stopping or steps.ready or self._next_entries or self._next_steps
-        if undone or not steps.attempts:
+        undone = self._stopping or steps.ready or self._next_entries or self._next_steps
+        if undone or not steps.attempts or (self._effects is not None and self._effects.waiting):
             return False
         return decision.wake_at is None and decision.mail is None and decision.ended is None
 
@@ -405,13 +400,14 @@ class ActiveRun:
         """Park the run. Its unwritten entries are forgotten, and with them whatever depended on them."""
         self._writing = False
         self._unwritten.clear()
-        self._park(f"a change to MongoDB, which refused its journal: {reason}")
+        self.park(f"a change to MongoDB, which refused its journal: {reason}")
 
-    def _park(self, reason: str) -> None:
+    def park(self, reason: str) -> None:
         self._next_entries.clear()
         self._next_steps.clear()
         self._steps.ready.clear()
-        self._return_handed()
+        if self._handed is not None:
+            self._handed.give_back()
         self._tell(Park(reason), self.env.now())
         self.advance()
 
@@ -422,10 +418,14 @@ class ActiveRun:
             elif type(entry) is Saved:
                 self._saved_seq = max(self._saved_seq, seq)
                 self._saves += 1
-            elif isinstance(entry, (Effect, Phase)) and seq >= self.head.outbox and not self._outbox_broken:
-                self._effects.append(entry)
-            elif type(entry) is Forked:
-                self._effects.clear()
+            elif isinstance(entry, (Effect, Phase)) and seq >= self.head.outbox:
+                self._open_effects().add(entry)
+            elif type(entry) is Forked and self._effects is not None:
+                self._effects.waiting.clear()
+
+    def _open_effects(self) -> RunEffects:
+        self._effects = self._effects or RunEffects(self.head.outbox)
+        return self._effects
 
     def _should_yield(self) -> bool:
         done = self._outcomes + self._saves
@@ -518,33 +518,7 @@ class ActiveRun:
             return None
         return f"step {next(iter(attempts)).step.name} to return: it timed out or was cancelled, and is still executing"
 
-    # Effects and mail
-
-    def _carry_out(self) -> None:
-        if not self._outbox_busy:
-            self._outbox_busy = True
-            self.env.tasks.spawn(self._empty_outbox(), essential=True)
-
-    async def _empty_outbox(self) -> None:
-        while self._effects and not self.gone:
-            effects, self._effects, seq = self._effects, [], self.seq
-            awaited = self.ended is not None and is_awaited(self.head, self.ended)
-            if awaited or any(isinstance(effect, LeaveLock) for effect in effects):
-                # A lock, or a parent's clean-up, must outlast a thread that has not yet given up.
-                await self._steps.cancelled_ones_gone()
-            try:
-                lock_is_here = await self._committer.outbox.carry_out(
-                    self.head, effects, repeated=self._repeats_effects
-                )
-            except Exception as error:
-                self._outbox_broken = True
-                self._effects.clear()
-                self._park(f"a worker that can carry out its effects: {cause_of(error)}")
-            else:
-                self._outbox_seq, self._repeats_effects = seq, False
-                self._lock_is_here = self._lock_is_here if lock_is_here is None else lock_is_here
-        self._outbox_busy = False
-        self.advance()
+    # Mail
 
     def hand(self, letter: Letter) -> asyncio.Future[bool] | None:
         """Take a letter that is in no inbox, or return None. The future says whether its outcome was stored."""
@@ -557,19 +531,10 @@ class ActiveRun:
         stored: asyncio.Future[bool] | None = None
         if outcome := next((entry for entry in self._next_entries[first:] if type(entry) is Done), None):
             stored = self.env.tasks.loop.create_future()
-            self._handed.append((outcome, stored))
+            self._handed = self._handed or HandedLetters()
+            self._handed.add(outcome, stored)
         self.advance()
         return stored
-
-    def _confirm_handed(self, entries: Sequence[Entry]) -> None:
-        while self._handed and any(entry is self._handed[0][0] for entry in entries):
-            if not (stored := self._handed.pop(0)[1]).done():
-                stored.set_result(True)
-
-    def _return_handed(self) -> None:
-        while self._handed:
-            if not (stored := self._handed.pop()[1]).done():
-                stored.set_result(False)
 
     def notice_letter(self) -> bool:
         """Promise to read the inbox before letting go, though the mail count has not risen. False if it is too late."""
@@ -618,29 +583,23 @@ class ActiveRun:
             return False
         self._stopping = self._stopping or bool(unread.refused_bytes)
         if unread.encrypted and not (self.gone or self.unclaiming):
-            self._park(AWAITS_KEY)
+            self.park(AWAITS_KEY)
         return not (self.gone or self.unclaiming or unread.encrypted)
-
-    async def _refuse_mail(self, status: Status) -> None:
-        await self._committer.unattended.refuse({self.head.key: status})
-        self._outbox_busy = False
-        self.advance()
 
     # Letting go
 
     def _rest(self) -> None:
         """With everything journaled, see to effects and mail, and then stay or let go as the engine says."""
         request, ended, steps, now = self._decision.mail, self._decision.ended, self._steps, self.env.now()
-        if self._effects:
-            self._carry_out()
-        elif request is not None and not (self._outbox_busy or self._reading_mail):
+        if self._effects is not None and self._effects.waiting:
+            self._effects.carry_out(self, self._committer.outbox, steps)
+        elif request is not None and not (self._is_acting or self._reading_mail):
             if not isinstance(request, RefuseUnread):
                 if not self._stopping:
                     self._read_mail(request)
             elif ended is not None:
-                self._outbox_busy = True
                 self._tell(InboxRead(Unread()), now)
-                self.env.tasks.spawn(self._refuse_mail(ended.status), essential=True)
+                self._open_effects().refuse_mail(self, self._committer.unattended, ended.status)
         if steps.ready and self.reservation.staying:
             self._await_slot(now)
         limits = steps.limits if steps.limits is not None and (steps.limits.waits or steps.limits.permits) else None
@@ -649,7 +608,7 @@ class ActiveRun:
         activity = Activity(
             steps_executing=bool(steps.attempts) or self._cut_short,
             steps_ready=bool(steps.ready) or (limits is not None and limits.has_awake),
-            in_io=self._outbox_busy or self._reading_mail or self._inbox_changed or self._has_output_to_write,
+            in_io=self._reading_mail or self._inbox_changed or self._is_acting or self._has_output_to_write,
             stopping=self._stopping,
             forced=self._forced,
             signal_is_likely=self._decision.awaits_signal and self._signal_is_likely(now),
@@ -667,6 +626,10 @@ class ActiveRun:
             self._set_timer(until, now)
 
     @property
+    def _is_acting(self) -> bool:
+        return self._effects is not None and self._effects.busy
+
+    @property
     def _has_output_to_write(self) -> bool:
         return self.output is not None and self.output.busy
 
@@ -677,8 +640,9 @@ class ActiveRun:
             return
         if (waits := self.execution.waits()) is None or (self.lane.name != ROUTER and committer.is_slow(head)):
             return
+        lock_is_here = self._effects is not None and self._effects.lock_is_here
         if hears_of_all(
-            waits, lambda child: committer.has(scoped(head.workspace, child)), self._lock_is_here, self.is_asked_here
+            waits, lambda child: committer.has(scoped(head.workspace, child)), lock_is_here, self.is_asked_here
         ):
             self._idle_since = self._idle_since or now
             activity.outcome_is_near = bool(waits.children or waits.locks) or waits.message
@@ -710,7 +674,7 @@ class ActiveRun:
     def _unclaim(self, unfinished: bool, now: int) -> None:
         head, committer = self.head, self._committer
         self.unclaiming = True
-        saved = self._saved_seq > head.base and not (self._outbox_busy or self._has_output_to_write)
+        saved = self._saved_seq > head.base and not (self._is_acting or self._has_output_to_write)
         slow = self._decision.ended is None and committer.is_slow(head)
         handover = Handover(unfinished, self._mail_read, committer.parker, saved, slow, self._isolating, self._last_seq)
         unclaim = self.execution.unclaim(handover, now)
@@ -720,8 +684,9 @@ class ActiveRun:
             # The next owner must fence off a page of the log that is still in flight.
             left = None if self.output is not None and self.output.in_flight else head.epoch + 1
             unclaim = unclaim._replace(left=left, size=self._size.hint)
-        if saved or self._outbox_seq != head.outbox:
-            unclaim = unclaim._replace(base=self._saved_seq if saved else None, outbox=self._outbox_seq)
+        outbox = head.outbox if self._effects is None else self._effects.done_seq
+        if saved or outbox != head.outbox:
+            unclaim = unclaim._replace(base=self._saved_seq if saved else None, outbox=outbox)
         # A write of `said_tags` may or may not come before this one.
         if (tags := self.execution.tags) != head.tags or tags != self.said_tags:
             unclaim = unclaim._replace(tags=tags or None)
@@ -762,8 +727,8 @@ class ActiveRun:
             self._steps.limits.withdraw_all()
         if self._steps.attempts:
             self._steps.cancel_all()
-        if self._handed:
-            self._return_handed()
+        if self._handed is not None:
+            self._handed.give_back()
         if self.output is not None:
             self.output.discard()
         self._size.forget_results()
