@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -313,6 +314,26 @@ def test_a_reader_is_told_if_its_run_is_deleted_before_it_has_read_all(kit):
     kit.skip(10)
     with pytest.raises(headrace.RunFailed, match="has been deleted"):
         next(chunks)
+
+
+def test_a_with_block_closes_its_stream_unless_it_raises():
+    async def tell():
+        step = current_step()
+        with suppress(KeyError), step.stream("first") as out:
+            out.write("a")
+            raise KeyError
+        with step.stream("first") as out:
+            out.write("b")
+        async with step.stream("second") as out:
+            await out.awrite("c")
+
+    with kit_of(tell) as kit:
+        run = kit.client.start("main")
+        assert [told(run.stream(name)) for name in ("first", "second")] == [["a", "b"], ["c"]]
+        run.result()
+        assert sorted(name for page in pages(kit) for name in page.get("closes", ())) == ["first", "second"]
+        kit.call(tell)
+        assert kit.written.closed == ["first", "second"]
 
 
 def test_a_run_that_writes_nothing_never_touches_the_log(kit, monkeypatch):

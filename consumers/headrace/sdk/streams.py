@@ -2,7 +2,7 @@
 
 import sys
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -20,7 +20,9 @@ _encode = msgspec.json.Encoder().encode
 
 
 class StreamWriter(Protocol):
-    """What `current_step().stream(name)` gives. Any thread of the step may use it."""
+    """What `current_step().stream(name)` gives. Any thread of the step may use it. A `with` block closes it."""
+
+    __slots__ = ()
 
     def write(self, value: Any) -> None:
         """Add a chunk: JSON, or bytes. It blocks while the store is behind. In a coroutine, use `awrite`."""
@@ -30,6 +32,20 @@ class StreamWriter(Protocol):
 
     def close(self) -> None:
         """End the stream for its readers, once this step's result is recorded."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A block that raises leaves the stream open, since the step may catch that and go on."""
+        if kind is None:
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.__exit__(kind)
 
 
 def check_stream(name: object, opened: int) -> str:

@@ -21,7 +21,7 @@ class Written:
     progress: list[Any] = field(default_factory=list)
 
 
-class _Writer:
+class _Writer(streams.StreamWriter):
     def __init__(self, name: str, written: Written) -> None:
         self._name = name
         self._written = written

@@ -11,7 +11,7 @@ from headrace.engine.rules.stream_log import CallId
 from headrace.fleet.runs.output.run_output import Kind, RunOutput
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal, Refused
 from headrace.model.runs import Failure
-from headrace.sdk.streams import BINARY, check_stream, closed_error, encode_checkpoint, encode_chunk
+from headrace.sdk.streams import BINARY, StreamWriter, check_stream, closed_error, encode_checkpoint, encode_chunk
 
 HAS_RETURNED = "the step has returned, so it can write no more; wait for its threads and tasks first"
 # A coroutine that calls `write` cannot be made to wait, so it is stopped here.
@@ -136,9 +136,7 @@ class StepOutput:
         return future is None
 
 
-class Writer:
-    """The `StreamWriter` of a worker."""
-
+class Writer(StreamWriter):
     __slots__ = ("_closed", "_name", "_step", "_writes")
 
     def __init__(self, step: StepOutput, name: str) -> None:
