@@ -23,7 +23,8 @@ class Chore(StrEnum):
 
 async def pending_chores(database: Database, within_ms: int) -> set[str]:
     due = {"due": {"$lte": database.now_ms() + within_ms}}
-    look = {"workspace": ANY_NAME, "look": due["due"]}
+    # With a condition on the workspace, the index `by_workspace` would fit too.
+    look = {"look": due["due"]}
     return await database.any_match(
         {
             Chore.DUE_RUNS: Probe(RUNS, {"lane": ANY_NAME, **due}),
