@@ -76,10 +76,12 @@ def test_a_probe_is_timed_and_leaves_nothing_even_when_it_is_read_late(release, 
 
 
 def test_with_no_worker_nothing_is_sent_or_made(cli, settings):
+    # Sharding has made the collections already.
+    before = stored(settings)
     probes, said = probe(cli)
     assert outcomes(probes) == dict.fromkeys(topics.LANES, "no_worker")
     assert said == "error: No probe was sent to any lane: there is no worker to read it."
-    assert (written(settings), stored(settings)) == ({}, {})
+    assert (written(settings), stored(settings)) == ({}, before)
 
     cli("topics", "apply")
     assert set(outcomes(probe(cli)[0]).values()) == {"no_worker"}
