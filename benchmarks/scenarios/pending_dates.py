@@ -23,7 +23,7 @@ _PENDING = {"due": {"$gte": 0}}
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--pending", type=int, default=1_000_000, help="how many dates wait")
-    parser.add_argument("--dates", type=int, default=2000, help="set and fired in each sample")
+    parser.add_argument("--dates", type=int, default=15_000, help="set and fired in each sample")
     parser.add_argument("--idle", type=float, default=8, help="seconds over which idle CPU is measured")
     parser.add_argument("--repeats", type=int, default=3)
 

@@ -21,7 +21,7 @@ _WORKSPACES = 20
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", default=BEFORE_STREAMS, help="the commit to compare with")
     parser.add_argument("--runs", type=int, default=8000, help="the backlog that each sample drains")
-    parser.add_argument("--repeats", type=int, default=15, help="samples of each worker, taken in turns")
+    parser.add_argument("--repeats", type=int, default=30, help="samples of each worker, taken in turns")
 
 
 def _source_of(revision: str, space: Namespace) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace.engine.replay.calls import Call
 from headrace.engine.replay.recorded import ChildCall, Recorded, StepCall, Work
-from headrace.engine.replay.summary import JournalSummary
+from headrace.engine.replay.summary import EMPTY, JournalSummary
 
 
 class _After(NamedTuple):
@@ -26,11 +26,13 @@ class CleanUps:
         # Steps whose code is still executing after a timeout or cancel.
         self.lingering: dict[StepCall, None] = {}
         self._cancelled: dict[ChildCall, None] = {}
-        self.held: dict[_After, dict[Work, None]] = {}
-        self._parts: dict[_After, set[object]] = {}
+        self.held: dict[_After, dict[Work, None]] = EMPTY
+        self._parts: dict[_After, set[object]] = EMPTY
 
     def hold(self, call: Work, failed: Collection[Call], all_abandoned: bool) -> None:
         after = _After(tuple(failed), all_abandoned)
+        if self.held is EMPTY:
+            self.held, self._parts = {}, {}
         if after not in self.held:
             self.held[after] = {}
             self._parts[after] = {part for each in failed for part in each.parts()}

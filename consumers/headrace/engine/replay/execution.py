@@ -199,9 +199,7 @@ class Execution:
 
     def _decide(self, now: int) -> Decision:
         summary, code, mailbox = self._summary, self._code, self._mailbox
-        decision = Decision()
-        if self._abandoned:
-            decision.abandoned = self._take_abandoned()
+        abandoned = self._take_abandoned() if self._abandoned else ()
         if code is not None:
             generation = code.generation
             if generation.hooks_to_close:
@@ -211,20 +209,21 @@ class Execution:
                 generation.clean_ups.start_unblocked(generation.open.values())
             # A retried run that is waiting for its locks again does not yet act.
             if code.tickets.gates and code.tickets.blocked:
-                decision.entries = [each for each in summary.pending if not isinstance(each, _ACTS_ON_OTHERS)]
+                entries = [each for each in summary.pending if not isinstance(each, _ACTS_ON_OTHERS)]
+                decision = Decision(entries, (), abandoned)
                 summary.pending = [each for each in summary.pending if isinstance(each, _ACTS_ON_OTHERS)]
             else:
                 # The steps come first, since a limit's key function may have to be stopped.
-                if generation.startable:
-                    decision.steps = self._take_steps(generation)
-                decision.entries, summary.pending = summary.pending, []
+                steps = self._take_steps(generation) if generation.startable else ()
+                decision, summary.pending = Decision(summary.pending, steps, abandoned), []
             if mailbox.unread or code.main is None or generation.wakes or self._deadline is not None:
                 decision.wake_at = now if code.has_work else self._wake_at(code)
-            decision.awaits_signal = bool(generation.signals.waits)
+            if generation.signals.waits:
+                decision.awaits_signal = True
         else:
-            decision.entries, summary.pending = summary.pending, []
-            decision.ended, decision.runaway, self._runaway = summary.ended, self._runaway, None
-            decision.wake_at = None if self._closing is None else self._live_deadline
+            wake_at = None if self._closing is None else self._live_deadline
+            decision = Decision(summary.pending, (), abandoned, wake_at, ended=summary.ended, runaway=self._runaway)
+            summary.pending, self._runaway = [], None
         if self._crash_counts and decision.entries:
             decision.entries, self._crash_counts = [*self._crash_counts, *decision.entries], ()
         if not mailbox.is_empty:

@@ -15,7 +15,7 @@ from headrace.engine.replay.clean_ups import CleanUps
 from headrace.engine.replay.hooks import RunHook, leave_to_origin
 from headrace.engine.replay.recorded import CancelledChildEnd, ChildCall, Recorded, StepCall, Work
 from headrace.engine.replay.signals import Signals
-from headrace.engine.replay.summary import JournalSummary
+from headrace.engine.replay.summary import EMPTY, JournalSummary
 from headrace.model.call_keys import CallKey, CallKind
 from headrace.model.errors import BadInput, Cancelled, Code, Fatal
 from headrace.model.features import Feature
@@ -96,8 +96,8 @@ class Generation(Driver):
         self.children: dict[str, ChildCall | CancelledChildEnd] = {}
         self.signals = Signals(self)
         # By the names of their signals.
-        self.hooks: dict[str, RunHook] = {}
-        self.hooks_to_close: list[RunHook] = []
+        self.hooks: dict[str, RunHook] = EMPTY
+        self.hooks_to_close: list[RunHook] = EMPTY
         self.public_url = public_url
         self.clean_ups = CleanUps(summary)
         # Compensation is not cut short by a cancel.
@@ -199,6 +199,11 @@ class Generation(Driver):
                 raise Mismatch(
                     f"the replay does not fit: the journal has {notes.origin} as {key}, but the code calls {origin}"
                 )
+
+    def add_hook(self, signal: str, hook: RunHook) -> None:
+        if self.hooks is EMPTY:
+            self.hooks, self.hooks_to_close = {}, []
+        self.hooks[signal] = hook
 
     def return_signals(self, signals: list[Arrived]) -> None:
         self.signals.give_back(signals)

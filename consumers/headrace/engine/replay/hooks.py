@@ -61,7 +61,7 @@ class RunHook:
         self._waits = 0
         # Why no more callbacks can come.
         self._ended: str | None = None
-        generation.hooks[self._signal] = self
+        generation.add_hook(self._signal, self)
 
     def __repr__(self) -> str:
         return f"Hook({self._entry.call.name!r})"

@@ -44,7 +44,8 @@ from headrace.model.letters import Letter, Reply
 from headrace.model.runs import Failure, Head
 
 _PARENT_ENDED = Failure(Code.CANCELLED.value, "Its parent no longer waits for it")
-_EMPTY: Any = MappingProxyType({})
+# In place of a table that most runs never write to. Making one for each run shows in the rate of runs.
+EMPTY: Any = MappingProxyType({})
 _LOST_LOCK = (Code.LOCK_OVERDUE, Code.SUPERSEDED)
 
 
@@ -52,26 +53,26 @@ class JournalSummary:
     """One generation: from the run's start, or its last save, to its next save or its end."""
 
     # Most runs journal only results and an end. So these tables are made when another entry first comes.
-    facts: dict[CallKey, int] = _EMPTY
-    values: dict[CallKey, Fact] = _EMPTY
-    attempts: dict[CallKey, AttemptFailed] = _EMPTY
+    facts: dict[CallKey, int] = EMPTY
+    values: dict[CallKey, Fact] = EMPTY
+    attempts: dict[CallKey, AttemptFailed] = EMPTY
     # By call: the starts that had no outcome, and the attempts that operators' retries have voided.
-    unfinished: dict[str, int] = _EMPTY
-    voided: Mapping[CallKey, int] = _EMPTY
+    unfinished: dict[str, int] = EMPTY
+    voided: Mapping[CallKey, int] = EMPTY
     # The effects that are already recorded, by call or ticket, so that a replay does not repeat them.
-    recorded: set[str] = _EMPTY
+    recorded: set[str] = EMPTY
     # Awaited children, by call: those that are wanted, and those that were cancelled and have yet to report.
-    children: dict[CallKey, StartChild] = _EMPTY
-    cancelled: dict[CallKey, StartChild] = _EMPTY
-    _cancelled_orders: dict[str, CallKey] = _EMPTY
-    _forced: set[CallKey] = _EMPTY
-    tickets: dict[str, str] = _EMPTY
+    children: dict[CallKey, StartChild] = EMPTY
+    cancelled: dict[CallKey, StartChild] = EMPTY
+    _cancelled_orders: dict[str, CallKey] = EMPTY
+    _forced: set[CallKey] = EMPTY
+    tickets: dict[str, str] = EMPTY
     # For a fork: its children's ids.
-    child_ids: dict[CallKey, str] = _EMPTY
-    hooks: dict[CallKey, OpenHook] = _EMPTY
-    hook_addresses: dict[CallKey, str | None] = _EMPTY
+    child_ids: dict[CallKey, str] = EMPTY
+    hooks: dict[CallKey, OpenHook] = EMPTY
+    hook_addresses: dict[CallKey, str | None] = EMPTY
     # For a hook that a fork has copied: which of `origins` opened it.
-    hook_origins: dict[CallKey, int] = _EMPTY
+    hook_origins: dict[CallKey, int] = EMPTY
 
     def __init__(self, head: Head, pending: list[Entry]) -> None:
         self.head = head
@@ -126,7 +127,7 @@ class JournalSummary:
         elif isinstance(entry, Ended):
             self.ended, self.tags = entry, entry.tags or self.tags
         else:
-            if self.facts is _EMPTY:
+            if self.facts is EMPTY:
                 self._make_tables()
             if isinstance(entry, Outcome):
                 self._observe_outcome(entry)
