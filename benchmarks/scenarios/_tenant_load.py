@@ -1,7 +1,7 @@
 """A backlog of runs from many workspaces, and how fast a worker drains it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -18,6 +18,21 @@ _PATIENCE_SECONDS = 300
 
 def limits(rate: str) -> dict[str, str]:
     return {"HEADRACE_THROTTLE__SOFT": rate, "HEADRACE_THROTTLE__HARD": rate}
+
+
+def sample_sizes(runs: int, repeats: int) -> list[int]:
+    """The first round warms the workers."""
+    return [min(runs, 2000), *[runs] * repeats]
+
+
+def in_turns(
+    names: Iterable[str], sizes: Iterable[int], sample: Callable[[str, int], dict[str, Any]]
+) -> list[dict[str, dict[str, Any]]]:
+    """The rounds after the first. The order alternates, so that none always follows the same one's checkpoint."""
+    order = list(names)
+    return [
+        {name: sample(name, size) for name in order[:: -1 if index % 2 else 1]} for index, size in enumerate(sizes)
+    ][1:]
 
 
 def _produce(on: Services, space: Namespace, starts: list[Outgoing]) -> None:

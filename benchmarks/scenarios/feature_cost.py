@@ -15,7 +15,7 @@ import headrace
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import Results
 from benchmarks.scenarios._tenant_app import APP
-from benchmarks.scenarios._tenant_load import drain, limits
+from benchmarks.scenarios._tenant_load import drain, in_turns, limits, sample_sizes
 from benchmarks.services import Namespace, namespace, services, worker
 from headrace.client.connection import Connection
 from headrace.model.encrypted import is_encrypted
@@ -93,8 +93,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(results: Results, variants: list[str], runs: int, repeats: int) -> None:
     chosen = {name: VARIANTS[name] for name in (_PLAIN, *variants)}
-    # The first round warms the workers.
-    sizes = [min(runs, 2000), *[runs] * repeats]
+    sizes = sample_sizes(runs, repeats)
     with services() as on, ExitStack() as held:
         spaces = {name: held.enter_context(namespace(on)) for name in chosen}
         workers = {
@@ -117,11 +116,7 @@ def run(results: Results, variants: list[str], runs: int, repeats: int) -> None:
                 send=send,
             )
 
-        # The order alternates, so that none always follows the same one's checkpoint.
-        rounds = [
-            {name: sample(name, size) for name in list(chosen)[:: -1 if index % 2 else 1]}
-            for index, size in enumerate(sizes)
-        ][1:]
+        rounds = in_turns(chosen, sizes, sample)
         for name, each in chosen.items():
             with headrace.Client(**spaces[name].settings, **each.settings) as client:
                 if client.run(f"{0:08}", workspace="w0").result(10) != 3:

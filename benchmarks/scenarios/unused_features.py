@@ -11,7 +11,7 @@ import headrace
 from benchmarks.processes import ROOT, BenchmarkError, rss_mb
 from benchmarks.results import Results
 from benchmarks.scenarios._tenant_app import APP
-from benchmarks.scenarios._tenant_load import drain, limits
+from benchmarks.scenarios._tenant_load import drain, in_turns, limits, sample_sizes
 from benchmarks.services import Namespace, namespace, services, worker
 
 BEFORE_STREAMS = "e4c19f7"
@@ -44,8 +44,7 @@ def _stored(space: Namespace, runs: int) -> dict[str, float]:
 
 
 def run(results: Results, revision: str, runs: int, repeats: int) -> None:
-    # The first round warms the workers.
-    sizes = [min(runs, 2000), *[runs] * repeats]
+    sizes = sample_sizes(runs, repeats)
     with services() as on, ExitStack() as held:
         spaces = {name: held.enter_context(namespace(on)) for name in (revision, "now")}
         environments = {revision: _source_of(revision, spaces[revision]), "now": {}}
@@ -57,11 +56,7 @@ def run(results: Results, revision: str, runs: int, repeats: int) -> None:
         def sample(name: str, size: int) -> dict[str, Any]:
             return drain(on, spaces[name], workers[name], "three_steps", 0, runs=size, workspaces=_WORKSPACES)
 
-        # The order alternates, so that neither always follows the other's checkpoint.
-        rounds = [
-            {name: sample(name, size) for name in list(spaces)[:: -1 if index % 2 else 1]}
-            for index, size in enumerate(sizes)
-        ][1:]
+        rounds = in_turns(spaces, sizes, sample)
         figures = {}
         for name, space in spaces.items():
             with headrace.Client(**space.settings) as client:
