@@ -2,7 +2,7 @@
 
 from headrace.model.journal import Saved
 from headrace.model.payloads import with_types
-from headrace.model.runs import Head
+from headrace.model.runs import Head, scoped
 from headrace.store.store import Store
 
 
@@ -21,8 +21,8 @@ async def read_saved_state(store: Store, key: str) -> tuple[Head | None, Saved |
 async def read_state(store: Store, key: str) -> tuple[bytes | None, bool]:
     """An entity's fields or what a workflow has set, and whether it is an entity's."""
     head, saved = await read_saved_state(store, key)
-    if head is not None and head.merged_into and (other := await store.heads.in_place_of(key)) != key:
-        return await read_state(store, other)
+    if head is not None and head.merged_into:
+        return await read_state(store, scoped(head.workspace, head.merged_into))
     if saved is not None and saved.entity:
         return with_types(saved.data, saved.types), True
     return None if head is None else await store.journal.last_state(key), False

@@ -16,7 +16,7 @@ from headrace.model.hooks import hook_name
 from headrace.model.journal import AttemptFailed, Consume, Done, Entry, Failed, Outcome, Received
 from headrace.model.letters import Letter
 from headrace.model.payloads import MAX_BYTES, types_of
-from headrace.model.runs import without_traceback
+from headrace.model.runs import failure, without_traceback
 from headrace.sdk.app import WorkflowDefinition
 
 # Every replay reads all of a step's attempts, and some steps are retried for weeks.
@@ -49,10 +49,15 @@ class LiveInterpreter(Interpreter):
     # Steps
 
     def step_ended(self, call: StepCall, outcome: bytes | StepError, started: int, now: int) -> None:
+        if (
+            isinstance(outcome, bytes)
+            and len(outcome) > MAX_BYTES
+            and Feature.LARGE_VALUES not in self.generation.features
+        ):
+            refusal = too_large_for_now(outcome, f"the result of step {call.step.name}")
+            outcome = StepError(failure(refusal.code, refusal.message), fatal=True)
         if isinstance(outcome, bytes):
             try:
-                if len(outcome) > MAX_BYTES and Feature.LARGE_VALUES not in self.generation.features:
-                    raise Undecodable(too_large_for_now(outcome, f"the result of step {call.step.name}"))
                 self.generation.now = now
                 done = Done(call.key, now, Raw(outcome), started, call.attempt, call.notes(types_of(outcome)))
                 return self.apply(done, (done,))

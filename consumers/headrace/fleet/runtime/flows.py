@@ -82,7 +82,7 @@ class FlowDirectory:
 
     @property
     def may_group(self) -> bool:
-        return bool(self._own_controls) or FLOWS in self._policy.controls
+        return bool(self._own_controls) or self.has_any
 
     def of(self, workspace: str) -> WorkspaceFlows:
         """As far as they are loaded. They stay so until the caller next awaits something."""
